@@ -8,7 +8,7 @@ from plait.errors import did_you_mean
 
 _TRAINER_KEYS = {
     "Axolotl": "base_model sequence_len sample_packing",
-    "LlamaFactory": "finetuning_type cutoff_len lora_target pref_beta",
+    "LlamaFactory": "finetuning_type cutoff_len lora_target pref_beta stage template train_dataset",
     "TRL or transformers' Trainer": "model_name_or_path dataset_name dataset_mixture per_device_train_batch_size "
     "num_train_epochs lr_scheduler_type learning_rate output_dir",
 }

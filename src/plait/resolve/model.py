@@ -4,7 +4,8 @@ import copy
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,9 +28,9 @@ from plait.models.quantization.qlora import require_bitsandbytes, unquantized_st
 from plait.models.quantization.saved import BASE_QUANTIZATION, SavedQuantization
 from plait.models.ref import ModelRef
 from plait.models.source import WeightLoader
-from plait.models.structure import dropped_modules, find_blocks, get_tensor, head_name, tensors_with_names
+from plait.models.structure import dropped_modules, find_blocks, find_layers, get_tensor, head_name, tensors_with_names
 from plait.models.vision import NoImages, get_vision, set_vision
-from plait.names import is_inside, select_parameters
+from plait.names import enclosing, is_inside, select_parameters
 from plait.plan.plan import Plan
 from plait.resolve.trainable_tokens import choose_trainable_tokens, stop_tokens
 
@@ -185,11 +186,29 @@ def _freeze_lm_head(model: Any) -> None:
                 tensor.requires_grad_(False)
 
 
+def _modules_by_role(model: Any, word: str) -> Collection[str] | None:
+    """Returns the modules for a word of `model.freeze` that means the same in any model, or `None` for a glob."""
+    if word == "projector" and (vision := get_vision(model)):
+        return vision.projector
+    if not (match := re.fullmatch(r"layers-but-(first|last|spaced)-([1-9]\d{0,5})", word)):
+        return () if word == "projector" else None
+    layers, count = find_layers(model), int(match[2])
+    stride, left_over = divmod(len(layers), count)
+    if match[1] == "spaced" and left_over:
+        raise Refusal(f"model.freeze has {word}, but {count} doesn't divide the model's {len(layers)} layers.")
+    kept = {"first": slice(count), "last": slice(-count, None), "spaced": slice(stride - 1, None, stride or 1)}
+    return set(layers) - set(layers[kept[match[1]]])
+
+
 def _freeze_parameters(source: WeightLoader, globs: str | Sequence[str]) -> None:
     """A glob may name a tower that has been dropped, which doesn't train anyway."""
     parameters = dict(source.hf_model.named_parameters(remove_duplicate=False))
     known = [*dict(source.whole_model.named_parameters(remove_duplicate=False)), *dropped_modules(source.hf_model)]
     for glob in [globs] if isinstance(globs, str) else globs:
+        if (modules := _modules_by_role(source.hf_model, glob)) is not None:
+            for name in (name for name in parameters if enclosing(name, modules)):
+                parameters[name].requires_grad_(False)
+            continue
         names = select_parameters(known, glob)
         if not names:
             raise Refusal(

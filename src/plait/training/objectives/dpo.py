@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 class DPOSettings(Section):
     beta: Positive = setting(0.1, "0.1")
-    loss_type: Literal["sigmoid", "hinge", "ipo", "simpo"] = setting("sigmoid", "ipo")
+    loss_type: Literal["sigmoid", "hinge", "ipo", "apo_zero", "apo_down", "simpo"] = setting("sigmoid", "ipo")
     simpo_gamma: Amount = setting(0.5, "0.5")
     cpo_alpha: Amount = setting(0.0, "1")
 
@@ -75,6 +75,10 @@ class DPO(Objective):
             losses = (per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)).square()
         elif settings.loss_type == "hinge":
             losses = (1 - (chosen - rejected)).relu()
+        elif settings.loss_type == "apo_zero":
+            losses = (-chosen).sigmoid() + rejected.sigmoid()
+        elif settings.loss_type == "apo_down":
+            losses = chosen.sigmoid() + (rejected - chosen).sigmoid()
         elif settings.loss_type == "simpo":
             nll = -out.logprobs[::2].sum(1) * rows["nll_weight"]
             losses = settings.cpo_alpha * nll - logsigmoid(chosen - rejected - settings.simpo_gamma)

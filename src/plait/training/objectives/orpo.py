@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 class ORPOSettings(Section):
     beta: Amount = setting(0.1, "0.1")
+    train_on_prompts: bool = setting(True, "false")
 
 
 @register_objective("orpo")
@@ -34,10 +35,12 @@ class ORPO(Objective):
     @classmethod
     def traits(cls, settings: ORPOSettings) -> Traits:
         metrics = (*PAIR_METRICS, "nll_loss", "log_odds_chosen")
-        return Traits(dropout=False, replays_head=True, trains_on_prompts=True, eval_metrics=metrics)
+        return Traits(
+            dropout=False, replays_head=True, trains_on_prompts=settings.train_on_prompts, eval_metrics=metrics
+        )
 
-    def __init__(self, setup: Setup, beta: float) -> None:
-        self.engine, self.beta = setup.policy(), beta
+    def __init__(self, setup: Setup, beta: float, train_on_prompts: bool = True) -> None:
+        self.engine, self.beta, self.train_on_prompts = setup.policy(), beta, train_on_prompts
 
     def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
         """As in TRL, the cross-entropy covers a chosen row's prompt too, unless that has the marks of an image."""
@@ -47,6 +50,8 @@ class ORPO(Objective):
         from plait.data.images.rows import IMAGE_INPUTS
 
         labels = batch["labels"]
+        if not self.train_on_prompts:
+            return batch | {"completion_mask": labels != NO_TARGET}
         images = batch.get(IMAGE_INPUTS) or [None] * len(labels)
         learns_prompt = torch.tensor([row % 2 == 0 and own is None for row, own in enumerate(images)])
         is_added = learns_prompt[:, None] & batch["attention_mask"].bool() & (labels == NO_TARGET)
@@ -59,7 +64,7 @@ class ORPO(Objective):
         means = mean_by_row(out.logprobs, out.mask & rows["completion_mask"])
         below_one = means.clamp(max=-torch.finfo(means.dtype).eps)  # a certain or empty completion has infinite odds
         chosen, rejected = (means - below_one.expm1().neg().log()).view(-1, 2).unbind(1)
-        nll = -out.logprobs[::2].sum(1) * rows["nll_weight"]
+        nll = -out.logprobs[::2].sum(1) * rows["nll_weight"] if self.train_on_prompts else -means[::2]
         losses = nll - self.beta * torch.nn.functional.logsigmoid(chosen - rejected) + balancing_loss_of_pairs(out)
         metrics = pair_metrics(*(self.beta * means).view(-1, 2).unbind(1))
         metrics |= {"nll_loss": nll.sum(), "log_odds_chosen": (chosen - rejected).sum()}

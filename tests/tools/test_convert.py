@@ -307,10 +307,8 @@ def test_colossalai(converted, config, expected):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ("model_name_or_path: a/b\nbf16: true\ngradient_accumulation_steps: 2", "a config of TRL"),
-        ("learning_rate: 1e-4\nfp16: true\ntrain_batch_size_warmup: 2", "a config of TRL"),
+        ("learning_rate: 1e-4\nfp16: true\ntrain_batch_size_warmup: 2", "train_batch_size_warmup: plait doesn't know"),
         ("base_model: a/b\nbf16: auto\nfsdp_config: {fsdp_version: 2}\nlearning_rate: 1e-4", "a config of Axolotl"),
-        ("model_name_or_path: a/b\nfinetuning_type: lora\nbf16: true", "a config of LlamaFactory"),
         ("gradient_accumulation_steps: 2\nbf16: true\nrate: 1", "no setting of TRL"),
     ],
 )

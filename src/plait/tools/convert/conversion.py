@@ -17,7 +17,10 @@ from plait.tools.convert.colossalai import convert_colossalai
 from plait.tools.convert.core import ConfigEntry, ForeignConfig, RecipeDraft
 from plait.tools.convert.deepspeed import convert_deepspeed, is_deepspeed
 from plait.tools.convert.generated_code import GeneratedCode
+from plait.tools.convert.llamafactory import convert_llamafactory
+from plait.tools.convert.llamafactory_v1 import convert_llamafactory_v1, is_v1
 from plait.tools.convert.parsing import RuntimeValue, is_python, quote
+from plait.tools.convert.trl import convert_trl
 from plait.training.recipes import KEYS_OF_CONFIGS, read_recipe
 
 _COMMENTS = textwrap.TextWrapper(100, "# - ", "#   ", break_long_words=False, break_on_hyphens=False)
@@ -38,7 +41,12 @@ class Conversion:
     notes: list[str]
 
 
-_TRAINERS: dict[str, Callable[[RecipeDraft, ForeignConfig], None]] = {}
+_TRAINERS: dict[str, Callable[[RecipeDraft, ForeignConfig], None]] = {
+    "LlamaFactory": lambda draft, config: (convert_llamafactory_v1 if is_v1(config) else convert_llamafactory)(
+        draft, config
+    ),
+    "TRL": convert_trl,
+}
 """The converter for each name that `detect_trainer` gives, by its first word."""
 _MOST_REFUSALS = 20
 

@@ -58,8 +58,14 @@ def _words(value: Any) -> Any:
     return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
 
 
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
 Words = Annotated[list[str], BeforeValidator(_words)]
 """A list, or a text with commas or spaces between its items."""
+Names = Annotated[list[str], BeforeValidator(_names)]
+"""A list, or a text with commas between its items."""
 _OFF = ("false", "no", "off", "0", "none", "null", "")
 
 
@@ -317,6 +323,26 @@ class RecipeDraft:
         """Carry a switch that is off by default in plait."""
         self.set(key, switch.value or None, switch)
         switch.drop("turned off")
+
+    def carry_sources(self, key: str, sources: list[dict[str, Any]], *entries: ConfigEntry) -> None:
+        """Set `data.train` or `data.eval`. A value in a source may be the entry that it comes from."""
+        own = [value for source in sources for value in source.values() if isinstance(value, ConfigEntry)]
+        values = [{name: getattr(value, "value", value) for name, value in source.items()} for source in sources]
+        given = [{name: value for name, value in source.items() if value is not None} for source in values]
+        self.set(key, given or None, *entries, *own)
+
+    def carry_held_out(self, size: ConfigEntry) -> None:
+        """Carry a share of the rows, or a number of them."""
+        self.set(
+            "data.eval", (size.value and (size.value if size.value < 1 else max(2, int(size.value)))) or None, size
+        )
+        size.drop("turned off")
+
+    def carry_balancing_loss(self, weight: ConfigEntry) -> None:
+        if weight.value:
+            self.set("model.config.output_router_logits", True, weight)
+            self.carry("model.config.router_aux_loss_coef", weight)
+        weight.drop("turned off")
 
     def refuse(self, entry: ConfigEntry, reason: str) -> None:
         entry.drop(reason)

@@ -81,17 +81,20 @@ _DROPPED = {
 }
 
 
-def carry_training_arguments(draft: RecipeDraft, config: ForeignConfig, packing: ConfigEntry | None = None) -> None:
+def carry_training_arguments(
+    draft: RecipeDraft, config: ForeignConfig, packing: ConfigEntry | None = None, group_size: int = 1
+) -> None:
     """Call it once the data and the tool's own parallel sizes are set, and before `carry_lora`.
 
-    If the switch `packing` is on, the tool's batch counts sequences of `data.max_length` tokens, and not rows.
+    If the switch `packing` is on, the tool's batch counts sequences of `data.max_length` tokens, and not rows. With
+    a `group_size` it counts completions, of which each row gets so many. A batch that is set already stays.
     """
     _carry_length(draft, config)
     _carry_precision(draft, config)
     _carry_optimizer(draft, config)
     _carry_schedule(draft, config)
     _carry_layout(draft, config)
-    _carry_batch(draft, config, packing or ConfigEntry())
+    _carry_batch(draft, config, packing or ConfigEntry(), group_size)
     _carry_evaluation(draft, config)
     _carry_output(draft, config)
     _carry_hub(draft, config)
@@ -223,7 +226,7 @@ def _carry_accelerate(draft: RecipeDraft, config: ForeignConfig) -> None:
             entry.mapped_to, entry.drop_reason = [], "the trainer's arguments decide it"
 
 
-def _carry_batch(draft: RecipeDraft, config: ForeignConfig, packing: ConfigEntry) -> None:
+def _carry_batch(draft: RecipeDraft, config: ForeignConfig, packing: ConfigEntry, group_size: int) -> None:
     per_rank = config.read(PositiveInt, "per_device_train_batch_size")
     accumulation = config.read(PositiveInt, "gradient_accumulation_steps")
     processes = config.read(RankCount, "num_processes")
@@ -236,8 +239,15 @@ def _carry_batch(draft: RecipeDraft, config: ForeignConfig, packing: ConfigEntry
             del draft.settings["layout.data"]
     else:
         ranks = draft.settings.get("layout.data")
-    if per_rank.value and accumulation.value:
+    if draft.settings.keys() & {"train.batch_size", "train.batch_tokens"}:
+        processes.drop(LAUNCH)
+    elif per_rank.value and accumulation.value:
         key, size = "train.batch_size", per_rank.value * accumulation.value * (ranks or 1)
+        if size % group_size:
+            draft.refusals.append(
+                f"A step has {size} completions, in groups of {group_size}. Give the GPUs as --ranks N"
+            )
+        size //= group_size
         if packing.value and (length := draft.settings.get("data.max_length")):
             key, size = "train.batch_tokens", size * length
             packing.mapped_to.append(key)

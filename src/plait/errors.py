@@ -13,11 +13,18 @@ from typing import Any
 INTERRUPTED = 130
 """The exit code after Ctrl-C."""
 
+HIDDEN = "<hidden>"
+
 _ORIGIN = "Raised on rank "
+_API_KEY = re.compile(r"\b(hf_|gh[pousr]_|sk-(\w+-){0,2})[^\W_]{16}[\w-]*", re.ASCII)
 
 
 class PlaitError(Exception):
     """A failure that plait can explain. The command prints the message alone and exits with 1."""
+
+    def __init__(self, message: object = "", *details: object) -> None:
+        """Messages quote what users have typed, and end up in the logs of jobs that others read."""
+        super().__init__(without_secrets(message) if isinstance(message, str) else message, *details)
 
 
 class Refusal(PlaitError, ValueError):
@@ -41,6 +48,25 @@ class Undecided(Refusal):
 
 class RankLost(PlaitError):
     """A rank has died or hangs. The same run may well succeed on another try."""
+
+
+def without_secrets(text: str) -> str:
+    """Hide API keys, and the logins and queries of addresses."""
+    return _API_KEY.sub(HIDDEN, re.sub(r"\S+", lambda word: _without_login(word[0]), text))
+
+
+def _without_login(word: str) -> str:
+    if not (slashes := re.search(":/+", word)):  # an address that was taken for a path has only one
+        user, _, rest = word.partition(":")
+        is_login = user[-1:].isalnum() and re.match("[^/]+@", rest)
+        return f"{user}:{HIDDEN}@{rest.rpartition('@')[2]}" if is_login else word
+    scheme, rest = word[: slashes.end()], word[slashes.end() :]
+    if "@" in rest and re.match("[^/]*[:@]", rest):
+        rest = f"{HIDDEN}@{rest.rpartition('@')[2]}"
+    elif re.match(r"[^/:\[]*:\d*[^\d/?'\"`.,:;)\]]", rest):  # this is no port, but a password that was cut short
+        rest = HIDDEN
+    address, _, query = rest.partition("?")
+    return scheme + (f"{address}?{HIDDEN}" if "=" in query else rest)
 
 
 @contextmanager

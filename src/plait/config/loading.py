@@ -143,9 +143,8 @@ def parse_override(argument: str, takes_text: Callable[[str], bool]) -> tuple[st
     key, equals_sign, text = argument.partition("=")
     if not equals_sign or not key or key.startswith("-"):
         hint = " A text to generate from goes after --prompt." if " " in argument else ""
-        raise Refusal(
-            f"{argument!r} is not a setting. After the recipe, write key=value, such as train.steps=100.{hint}"
-        )
+        shown = key or equals_sign  # the value of `--token=...` is a secret
+        raise Refusal(f"{shown!r} is not a setting. After the recipe, write key=value, such as train.steps=100.{hint}")
     yaml_starts = "\"'" if key in ("tokenizer.chat_template", "tokenizer.eos_token") else "[{\"'"
     if takes_text(key) and text not in ("", "null") and text[0] not in yaml_starts:
         return key, text
@@ -155,7 +154,7 @@ def parse_override(argument: str, takes_text: Callable[[str], bool]) -> tuple[st
     except Refusal:
         raise
     except (yaml.YAMLError, ValueError, OverflowError):
-        raise Refusal(f"The value in {key}={text} isn't YAML. Close its brackets, and put globs in quotes.") from None
+        raise Refusal(f"The value of {key} isn't YAML. Close its brackets, and put globs in quotes.") from None
 
 
 def set_nested(settings: dict[str, Any], key: str, value: Any) -> None:

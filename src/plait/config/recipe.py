@@ -56,6 +56,7 @@ from plait.config.values import (
     as_list,
     file_and_function,
     is_code_reference,
+    repository_name,
     template_or_file,
     template_variables,
     whole_or_share,
@@ -125,7 +126,7 @@ def _section_from_bool(value: Any) -> Any:
 
 
 def _quantize_from_text(value: Any) -> Any:
-    name = str(value).lower()
+    name = value if isinstance(value, list | dict) else str(value).lower()
     return None if name in ("none", "false") else name
 
 
@@ -355,6 +356,10 @@ class OutputSection(Section):
     loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = setting(
         ["tensorboard"], "[tensorboard,wandb]"
     )
+    hub: Annotated[Text, AfterValidator(repository_name)] | None = setting(None, "me/my-model")
+    hub_public: bool = setting(False, "true")
+    hub_best: bool = setting(False, "true")
+    hub_replace: bool = setting(False, "true")
 
 
 _DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}

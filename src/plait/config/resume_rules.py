@@ -17,6 +17,8 @@ MAY_CHANGE = (*(f"{section}.*" for section in _FREE_SECTIONS), *_FREE_KEYS)
 
 _COMPARED_BY_CONTENT = "data.train"
 """The files may move, since the fingerprint of their rows is compared instead."""
+_USERS_OWN = ("objective.", "tokenizer.template_kwargs")
+"""Any text here may be a secret, so no message quotes it."""
 _CHOSEN_ONCE = ("train.precision", "data.max_length", "data.date", "model.revision")
 """Where a recipe leaves one of these open, a resumed run keeps the value that it started with."""
 
@@ -62,5 +64,7 @@ def _fixed_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _describe_change(key: str, new: dict[str, Any], old: dict[str, Any]) -> str:
+    if key.startswith(_USERS_OWN) and not all(isinstance(each.get(key), int | float | None) for each in (old, new)):
+        return f"{key} has changed"
     before, after = (json.dumps(values.get(key), ensure_ascii=False, default=str) for values in (old, new))
     return f"{key} was {before} and is {after}"

@@ -23,12 +23,14 @@ from plait.config.recipe import (
     unused_sections,
 )
 from plait.config.reward_options import BUILT_IN_REWARDS
-from plait.errors import Refusal, is_misspelt
+from plait.errors import Refusal, is_misspelt, without_secrets
 
 log = logging.getLogger("plait")
 
 _SOURCES = ("data.train", "data.eval")
 _MAPPINGS = ("model.config", "data.columns", "data.image_processor", "tokenizer.template_kwargs")
+_ADDRESSES = ("rollout.server", "output.hub")
+"""Users may take these for the place of a password or a token, in any form."""
 _AMBIGUOUS_NAMES = (
     *("name", "data", "train", "eval", "config", "revision", "plan", "rank", "alpha", "dropout", "targets"),
     *("adapter", "dir", "keep", "dtype", "columns"),
@@ -93,7 +95,7 @@ class RecipeSchema:
                 f'entries have the keys {", ".join(OptimizerGroup.model_fields)}. Try "{self._example(key)}".'
             )
         if key == "optimizer.name" and (advice := suggest_optimizer(str(problem["input"]))):
-            return f"{key} is {str(problem['input'])[:80]!r}, which is not one of plait's optimizers. {advice}"
+            return f"{key} is {_quoted(key, problem['input'])}, which is not one of plait's optimizers. {advice}"
         if key in ("adapter", "model.lora") and problem["input"] == "qlora":
             return f"{key}=qlora is not a setting of a recipe. Set model.lora=true model.quantize=nf4."
         if problem["type"] in ("extra_forbidden", "invalid_key"):
@@ -104,13 +106,13 @@ class RecipeSchema:
             return self._explain_section(key, problem["input"])
         if problem["type"] == "missing":
             return f"{key} is required. Set it, such as {self._example(key)}."
-        return f"{key} is {str(problem['input'])[:80]!r}: {reason[0].lower()}{reason[1:]}. Try {self._example(key)}."
+        return f"{key} is {_quoted(key, problem['input'])}: {reason[0].lower()}{reason[1:]}. Try {self._example(key)}."
 
     def _explain_section(self, name: str, value: Any) -> str:
         if "\N{NO-BREAK SPACE}" in str(value):
             return f"{name} has a no-break space, where YAML takes only plain ones."
         if name == "objective":
-            return f"{name} is a section, not a key. Set train.objective={value}."
+            return f"{name} is a section, not a key. Set train.objective={value if isinstance(value, str) else 'NAME'}."
         example = next((self._example(key) for key in self.keys if key.startswith(f"{name}.")), f"{name}.NAME=VALUE")
         return f"{name} is a section, not a key. Set its keys, such as {example}."
 
@@ -151,6 +153,13 @@ class RecipeSchema:
 def _model_of(sections: tuple[tuple[str, Any], ...]) -> type[Section]:
     fields: dict[str, Any] = {name: (section, ...) for name, section in sections}
     return create_model("Recipe", __base__=Section, **fields)
+
+
+def _quoted(key: str, value: Any) -> str:
+    """A list's commas cut a password into pieces that no pattern knows, and a mapping may hold one by any name."""
+    if isinstance(value, list | tuple | set | Mapping) and not all(isinstance(each, int | float) for each in value):
+        return "a mapping" if isinstance(value, Mapping) else "a list"
+    return "wrong" if key in (*_MAPPINGS, *_ADDRESSES) or "@" in str(value) else repr(without_secrets(str(value))[:80])
 
 
 def _is_text(annotation: Any) -> bool:
@@ -237,6 +246,9 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if "server" not in recipe.rollout.model_fields_set:
         for key in recipe.rollout.model_dump(exclude_defaults=True):
             yield f"rollout.{key}", "the ranks sample", "Set rollout.server, or drop it"
+    if "hub" not in recipe.output.model_fields_set:
+        for key in recipe.output.model_dump(include={"hub_public", "hub_best", "hub_replace"}, exclude_defaults=True):
+            yield f"output.{key}", "nothing is uploaded", "Set output.hub, or drop it"
     grpo = recipe.objective_settings.model_dump(exclude_defaults=True) if objective == "grpo" else {}
     if "max_sampling_rounds" in grpo and "dynamic_sampling" not in grpo:
         yield "grpo.max_sampling_rounds", "a step samples only once", "Set grpo.dynamic_sampling=true, or drop it"

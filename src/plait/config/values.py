@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from plait.config.data_formats import COLUMN_NAMES, IGNORE, TEXT_ROLES, file_format
+from plait.errors import without_secrets
 
 _UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
 _UNITS |= {"d": 86400, "day": 86400}
 _UNITS |= {f"{word}s": size for word, size in _UNITS.items() if len(word) > 1}
 CHATML = "chatml"
-HUB_NAME = r"(?a)\w[\w.-]*/\w[\w.-]*"
+_HUB_NAME = r"(?a)\w[\w.-]*/\w[\w.-]*"
 _TEMPLATE_SUFFIX = r"(?i)\.(jinja2?|j2|te?mpl|tpl|txt|json)$"
 _PART = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
 
@@ -73,8 +74,16 @@ def template_or_file(template: str) -> str:
     """Returns Jinja, `chatml` and a hub name as they are, and else an absolute path. What exists here comes first."""
     if "{" in template or (template == CHATML and not Path(template).is_file()):
         return template
-    is_hub_name = re.fullmatch(HUB_NAME, template) and not re.search(_TEMPLATE_SUFFIX, template)
+    is_hub_name = re.fullmatch(_HUB_NAME, template) and not re.search(_TEMPLATE_SUFFIX, template)
     return absolute_if_folder(template) if is_hub_name else _absolute(template)
+
+
+def repository_name(name: str) -> str:
+    """A token, or a switch as other trainers have it, would be a valid name."""
+    is_name = re.fullmatch(r"(?a)(?!.*(--|\.\.|\.git$))(\w[\w.-]{0,95}/)?\w([\w.-]{0,94}\w)?", name)
+    if not is_name or name.lower() in ("true", "false", "none") or without_secrets(name) != name:
+        raise ValueError("input should be a repository as OWNER/NAME or NAME, with no address and no token")
+    return name
 
 
 def template_variables(values: Any) -> Any:
@@ -146,6 +155,13 @@ def _steps_or_epochs(value: Any) -> Any:
     return value
 
 
+def _day(value: Any) -> str:
+    try:
+        return date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError("input should be a day, as YYYY-MM-DD") from None
+
+
 def _switch_or_step(value: Any) -> Any:
     if not (value is None or isinstance(value, bool) or (isinstance(value, int) and value > 0)):
         raise ValueError("input should be true, false, or the number of a step from 1")
@@ -160,7 +176,7 @@ Text = Annotated[str, BeforeValidator(_from_path), Field(min_length=1)]
 File = Annotated[Text, AfterValidator(_absolute)]
 Count = Annotated[int, Field(ge=1)]
 Steps = Annotated[list[Count], BeforeValidator(lambda steps: [steps] if type(steps) is int else as_list(steps))]
-Day = Annotated[str, BeforeValidator(lambda day: date.fromisoformat(str(day)).isoformat())]
+Day = Annotated[str, BeforeValidator(_day)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,7 +22,7 @@ from plait.training.callbacks import Callback, UserCallbacks, user_callbacks
 from plait.training.monitor.loggers import check_installed
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.recipes import check_storable, read_recipe
-from plait.training.run import resume
+from plait.training.run import hub, resume
 from plait.training.run.folder import RunFolder
 from plait.training.run.stopping import CTRL_C, StopRequest
 from plait.training.sources import check_sources
@@ -63,9 +64,12 @@ def start_training(
 
     Returns the run's folder, and the signal that this process got, if any.
     """
+    folder = _choose_folder(recipe)
+    if hub.is_all_that_is_left(recipe, folder):
+        _run_on_rank0(partial(hub.upload, recipe.output, folder, None), recipe, init_process)
+        return folder.path, None
     check_installed(recipe)
     recipe.optimizer.spec.check_installed(recipe.optimizer.name)
-    folder = _choose_folder(recipe)
     resume.read_data(recipe, _check_sources)
     check_best(recipe)
     with user_callbacks(given, recipe.train.callbacks) as forwarders:
@@ -78,7 +82,9 @@ def _train_in(
     recipe.output.dir, limit = str(folder.path), recipe.train.time_limit
     with StopRequest.after(parse_duration(limit) if limit else None) as stop, _final_report(folder, stop):
         try:
-            return _run_on_ranks(_fit, recipe, init_process, callbacks, stop), stop.signal_name
+            if recipe.output.hub:
+                _run_on_rank0(partial(hub.check, recipe, folder), recipe, init_process)
+            path, signal = _run_on_ranks(_fit, recipe, init_process, callbacks, stop), stop.signal_name
         except BaseException as error:
             if stop.has_trained:
                 folder.note_failure_of_ranks(error)
@@ -91,6 +97,10 @@ def _train_in(
                     job.request_restart_unless_signalled(stop.signal_name is not None)
                 return folder.path, signal
             raise
+    # By now the ranks that this process has started have freed their devices, and a signal ends it at once.
+    if recipe.output.hub:
+        _run_on_rank0(partial(hub.upload, recipe.output, RunFolder(path), signal), recipe, init_process)
+    return path, signal
 
 
 def _signal_that_caused(error: BaseException, stop: StopRequest) -> str | None:
@@ -188,9 +198,23 @@ def _write_final_report(folder: RunFolder, stop: StopRequest) -> None:
         log.warning("The run has no new report: %s. Try `plait report %s`.", first_line(error), folder.as_word)
 
 
+def _may_be_a_rank() -> bool:
+    return bool(environment.has_rank_variables() or environment.slurm_task() or "torch.distributed" in sys.modules)
+
+
+def _run_on_rank0(work: Callable[[], None], recipe: Recipe, init_process: InitProcess) -> None:
+    """Calls `work` in this process, and starts no ranks. In a running job the others wait for any length of time."""
+    if _may_be_a_rank():
+        from plait.distributed import job
+
+        if job.running_ranks():
+            return _run_on_ranks(_with_heartbeat, recipe, init_process, work)
+    return work()
+
+
 def _run_on_ranks(function: Callable[..., T], recipe: Recipe, init_process: InitProcess, *args: Any) -> T:
     """Calls `function(recipe, *args)` on each rank: in this process if it is one, and else in new ones."""
-    if not (environment.has_rank_variables() or environment.slurm_task() or "torch.distributed" in sys.modules):
+    if not _may_be_a_rank():
         environment.check_local_ranks(recipe.layout.as_layout().ranks)  # as `launch` would, seconds later
     # torch loads only now, so that all refusals above come at once.
     with paused_gc("plait.distributed.launch"):
@@ -220,6 +244,15 @@ def _fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pa
 
     with stop.raising_before_training(is_alone=(job.running_ranks() or 1) == 1):
         return fit(recipe, callbacks, stop)
+
+
+def _with_heartbeat(_: Recipe, work: Callable[[], None]) -> None:
+    import torch.distributed as dist
+
+    from plait.distributed.sync import run_on_rank0, run_with_heartbeat
+
+    run_on_rank0("hub", lambda: None)  # it may still be writing the report, for which this call has more patience
+    run_with_heartbeat("hub", lambda: None if dist.get_rank() else work())
 
 
 def _evaluate(recipe: Recipe, initial_model: ModelSection | None) -> dict[str, float]:

@@ -7,8 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from plait.config.recipe import unused_sections
-
-HIDDEN = "<hidden>"
+from plait.errors import HIDDEN, without_secrets
 
 _OPEN_SECTIONS = ("objective.", "generate.", "tokenizer.template_kwargs.")
 """Their keys are the user's own, so any value may be a secret, whatever it is called."""
@@ -22,12 +21,24 @@ _ADDRESS = re.compile(r"(?<![\w+.-])[\w+.-]+://[^\s'\"<>]*")
 _FOLDERS = re.compile(r"(?<![\w<*/])(~|\.\.?)?/+([^\s/'\"]+/+)+")
 _LIKE_A_KEY = re.compile(r"(?<![\w-])(?=[\w-]*[^\W_]{16})(?=sk-|hf_|gh._|([a-zA-Z_-]*\d){3})[\w-]+", re.ASCII)
 _LONGEST_MESSAGE = 2000
+_KEY_OF_TEXT = re.compile(r"(^|_)(tokens?|content|stop_strings|template|id2label)$")
+"""In a model's configs, a token or a label such as `/Arts/Music` is no path."""
 
 
 def redact_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the part of a recipe that may be shared. It takes plain data, which may come from an old checkpoint."""
     unused = unused_sections(recipe, recipe.get("train", {}).get("objective", "sft"))
     return {section: _redact(section, values) for section, values in recipe.items() if section not in unused}
+
+
+def without_paths(config: Any) -> Any:
+    """Returns a model's config with `None` for each absolute path, and for each address that has a secret."""
+    if isinstance(config, dict):
+        return {key: inner if _KEY_OF_TEXT.search(key) else without_paths(inner) for key, inner in config.items()}
+    if isinstance(config, list):
+        return list(map(without_paths, config))
+    is_private = isinstance(config, str) and (re.match(r"~?/[^/]+/.", config) or without_secrets(config) != config)
+    return None if is_private else config
 
 
 def redact_message(message: str, recipe: Mapping[str, Any]) -> str:

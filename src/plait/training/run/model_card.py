@@ -10,17 +10,21 @@ from typing import Any
 import yaml
 from safetensors import safe_open
 
-from plait.errors import explain_write_errors
+from plait.errors import HIDDEN, explain_write_errors
 from plait.models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEY_PREFIX
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.quantization.saved import SavedQuantization
 from plait.models.wrappers import auto_class
 from plait.training.monitor.metrics import curve_values, read_metrics
-from plait.training.monitor.redaction import HIDDEN, redact_recipe
+from plait.training.monitor.redaction import redact_recipe
 from plait.training.run.quantized_code import quantized_code
 
 _MARKER = "<!-- plait writes this card again with each export. Remove this line to keep your edits. -->"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_WITHOUT_BASE = (
+    "The base model is a folder on the machine that has trained this. Elsewhere, load that model first, and then "
+    "the adapter with `PeftModel.from_pretrained(model, folder)`."
+)
 _RESULTS = ("loss", "accuracy", "reward")
 
 
@@ -62,6 +66,7 @@ def _card_text(
         f"These are the weights after {length} of the recipe below.",
         *_on_the_base(SavedQuantization.read(folder)),
         f"```python\n{_loading_code(folder, is_adapter, is_classifier, has_images, recipe)}\n```",
+        *([_WITHOUT_BASE] if is_adapter and "base_model" not in front else []),
         *(["## Metrics of that step", _fenced(results)] if results else []),
         "## Recipe",
         f"Paths are cut down to their last part, and what may be a secret is `{HIDDEN}`. "

@@ -1,6 +1,7 @@
 """Built-in rewards, several rewards at once, and what a run shows of them."""
 
 import json
+import shutil
 import sys
 from asyncio import Barrier
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from rich.console import Console
+from transformers import AutoModelForSequenceClassification
 
 import plait
 from plait.cli import display
@@ -116,7 +118,10 @@ def test_think_tags_and_the_overlong_penalty_are_trls():
         ("reward.py:absent", "has no function absent"),
         ("regex", "regex needs the option pattern"),
         ({"name": "regex", "pattern": "("}, "no regular expression"),
-        ({"name": "exact_match", "colum": "a"}, "no option colum. It takes column, pattern, ignore_case"),
+        (
+            {"name": "exact_match", "colum": "a"},
+            "no option colum. It takes column, decimal_comma, pattern",
+        ),
         ({"name": "org/classifier", "wieght": 2}, "has no option wieght"),
         ({"name": "soft_overlong", "max_completion_len": 2, "soft_punish_cache": 3}, "is above"),
         ({"name": "think_format", "label": "good"}, "it is for a classifier"),
@@ -275,3 +280,27 @@ def test_the_reports_samples_keep_no_secrets(has_template, tmp_path, monkeypatch
     page, _ = report(run)
     assert "(8)/2/2 401 for <hidden> with <hidden>, see log.txt So <hidden>." in page.text
     assert "Acme" not in page.source and ("Be sly." in page.source) != has_template
+
+
+@pytest.mark.parametrize("name", ["exact_match", "math_answer"])
+def test_a_comma_is_decimal_only_on_request_and_never_fails_in_silence(name, caplog):
+    right, texts = ["2,5", 2.5, "1.234,5", "2{,}5", "2,5", "1,234.5"], ["2.5", "2,5", "1234.5", "2,5", "3,5", "1,234.5"]
+    assert scores({"name": name, "decimal_comma": True}, texts, answer=right) == [1, 1, 1, 1, 0, 1]
+    assert scores(name, texts[:1] * 2, answer=right[:1] * 2) == [0, 0]
+    assert caplog.text.count("`decimal_comma: true`") == 1
+
+
+def test_a_comma_that_is_declared_not_decimal_gives_no_warning(caplog):
+    assert scores({"name": "exact_match", "decimal_comma": False}, ["2.125"], answer=["2,125"]) == [0]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("labels", "message"), [(None, "it has no score.weight"), (3, "has the labels LABEL_0")])
+def test_a_classifier_is_refused_before_the_policys_weights_load(labels, message, gpt2_folder, tmp_path):
+    shutil.copytree(gpt2_folder, folder := tmp_path / "classifier")
+    if labels:
+        AutoModelForSequenceClassification.from_pretrained(gpt2_folder, num_labels=labels).save_pretrained(folder)
+    settings = run_of("grpo", gpt2_folder, tmp_path) | {"grpo.reward": str(folder)}
+    with mock.patch.object(setup, "build_engine") as build, pytest.raises(plait.Refusal, match=message):
+        plait.train(settings)
+    assert not build.called

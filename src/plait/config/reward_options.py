@@ -25,6 +25,7 @@ class Options(BaseModel):
 
 class AnswerOptions(Options):
     column: Text | None = None
+    decimal_comma: bool | None = None
 
 
 class ExactMatchOptions(AnswerOptions):

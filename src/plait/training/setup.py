@@ -69,7 +69,8 @@ class Setup:
         if traits.samples_per_prompt and isinstance(settings := recipe.objective_settings, RewardedSection):
             tools = self.open_tools(**settings.tool_keywords)  # tools and rewards are refused before any weights load
             toolbox = tools.toolbox if tools else None
-            check = partial(check_rewards, settings.reward, inputs.columns, inputs.has_images, toolbox)
+            trusts = recipe.model.trust_remote_code
+            check = partial(check_rewards, settings.reward, inputs.columns, inputs.has_images, toolbox, trusts)
             self._reward_functions = run_on_all("train", check)
 
     def policy(self, **options: Any) -> Engine:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Collection
 from importlib.util import find_spec
@@ -19,9 +20,13 @@ from plait.training.rl.rewards.math_checker import MathChecker
 if TYPE_CHECKING:
     from plait.training.rl.rewards.rewards import Completions, Scores
 
+log = logging.getLogger("plait")
+
 _ANSWER_COLUMNS = ("answer", "solution")
 _FINAL_ANSWER = re.compile(r"####[ \t]*(\S[^\n]*)\Z")
 """GSM8K's solutions end in such a line."""
+_COMMA_NUMBER = re.compile(r"(?<!\d)(?<!\d[.,])([1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,|\{,\})(\d+)(?![.,]?\d)")
+"""Such as 2,5 or 1.234,5 or LaTeX's 2{,}5. Neither 1,234,567 nor 1,234.5 is one."""
 _THINK, _END_THINK = "<think>", "</think>"
 
 
@@ -59,21 +64,54 @@ def _opens_thinking(prompt: str) -> bool:
     return prompt.rstrip().endswith(_THINK)
 
 
-def _math_answer(column: str) -> Callable[[Completions], Scores]:
+def _math_answer(column: str, decimal_comma: bool | None) -> Callable[[Completions], Scores]:
     if not find_spec("math_verify"):
         raise Refusal("The reward math_answer needs the library math-verify. Run `pip install 'plait[math]'`.")
-    return _against_column(column, MathChecker())
+    return _against_column(column, _reading_commas(MathChecker(), decimal_comma))
 
 
-def _exact_match(column: str, pattern: str | None, ignore_case: bool) -> Callable[[Completions], Scores]:
+def _exact_match(
+    column: str, pattern: str | None, ignore_case: bool, decimal_comma: bool | None
+) -> Callable[[Completions], Scores]:
+    def is_equal(right: str, given: str) -> bool:
+        return right.casefold() == given.casefold() if ignore_case else right == given
+
     def matches(right: str, reply: str) -> bool:
         if pattern:
             if not (found := list(re.finditer(pattern, reply, re.DOTALL))):
                 return False
             reply = found[-1][1 if found[-1].re.groups else 0] or ""
-        return right.casefold() == reply.strip().casefold() if ignore_case else right == reply.strip()
+        return is_right(right, reply.strip())
 
+    is_right = _reading_commas(is_equal, decimal_comma)
     return _against_column(column, matches)
+
+
+def _reading_commas(is_right: Callable[[str, str], bool], decimal_comma: bool | None) -> Callable[[str, str], bool]:
+    """2,5 may be a number or a list, and 2,125 is either of two numbers. So only the option makes a comma decimal."""
+    should_warn = decimal_comma is None
+
+    def compare(right: str, reply: str) -> bool:
+        nonlocal should_warn
+        with_points = _with_decimal_points(right), _with_decimal_points(reply)
+        if decimal_comma:
+            return is_right(*with_points)
+        if is_right(right, reply):
+            return True
+        if should_warn and with_points != (right, reply) and is_right(*with_points):
+            should_warn = False
+            log.warning(
+                "The completion %r scores 0 against %r, but would be right if commas were decimal. If they are, give "
+                "the reward `decimal_comma: true`. If they aren't, `decimal_comma: false` ends this warning.",
+                *(reply[-200:], right[-200:]),
+            )
+        return False
+
+    return compare
+
+
+def _with_decimal_points(text: str) -> str:
+    return _COMMA_NUMBER.sub(lambda found: f"{found[1].replace('.', '')}.{found[2]}", text)
 
 
 def _against_column(column: str, is_right: Callable[[str, str], bool]) -> Callable[[Completions], Scores]:

@@ -65,17 +65,7 @@ class RewardClassifier:
     ) -> None:
         """In a run with images, `image_text` is what stands for one in a prompt's text."""
         is_adapter = has_file(name, ADAPTER_CONFIG, None)
-        try:
-            with silence_transformers():
-                model = _load(name, is_adapter, {"trust_remote_code": trust_remote_code, "dtype": _dtype_on(device)})
-        except Exception as error:
-            raise Refusal(
-                f"The reward {name} can't be opened as a classifier: {first_line(error)}\nIt takes a classifier's hub "
-                "name or folder, such as a reward run's model/, a function as FILE.py:FUNCTION, or one of "
-                f"{', '.join(BUILT_IN_REWARDS)}."
-            ) from error
-        if (tokenizer := open_tokenizer(name, None, trust_remote_code)) is None:
-            raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")
+        model, tokenizer = _open(name, is_adapter, trust_remote_code, _dtype_on(device))
         for experts in find_experts(model).values():  # transformers' own grouped products fail on some widths
             set_implementation(experts, GROUPED_EXPERTS)
         tokenizer.truncation_side = "left"  # the completion is at the end
@@ -147,6 +137,29 @@ class RewardClassifier:
         logits = self._model(input_ids=ids.to(device), attention_mask=mask.long().to(device), **images).logits.double()
         scores: list[float] = (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(1)[:, self._label]).tolist()
         return scores
+
+
+def check_classifier(name: str, label: str | None, trust_remote_code: bool, has_images: bool) -> None:
+    """Refuses what `RewardClassifier` would. It opens the weights on the host, as stored, and keeps nothing."""
+    model, tokenizer = _open(name, has_file(name, ADAPTER_CONFIG, None), trust_remote_code, "auto")
+    _label_index(label, model.config.id2label, name)
+    if has_images and takes_images(model):
+        ClassifierImages(name, model, tokenizer, trust_remote_code, None)
+
+
+def _open(name: str, is_adapter: bool, trust_remote_code: bool, dtype: Any) -> tuple[Any, Any]:
+    try:
+        with silence_transformers():
+            model = _load(name, is_adapter, {"trust_remote_code": trust_remote_code, "dtype": dtype})
+    except Exception as error:
+        raise Refusal(
+            f"The reward {name} can't be opened as a classifier: {first_line(error)}\nIt takes a classifier's hub "
+            "name or folder, such as a reward run's model/, a function as FILE.py:FUNCTION, or one of "
+            f"{', '.join(BUILT_IN_REWARDS)}."
+        ) from error
+    if (tokenizer := open_tokenizer(name, None, trust_remote_code)) is None:
+        raise Refusal(f"The reward {name} has no tokenizer files. Save its tokenizer into its folder.")
+    return model, tokenizer
 
 
 def _dtype_on(device: torch.device) -> Any:

@@ -17,13 +17,14 @@ from plait.config.user_code import attribute_errors, load_object
 from plait.config.values import is_code_reference
 from plait.data.chats.messages import Message, make_message
 from plait.data.dataset import Prompt
+from plait.distributed import job
 from plait.distributed.sync import all_gather_call, run_on_rank0
 from plait.errors import PlaitError, Refusal, list_some
 from plait.training.metric_names import reward_names
 from plait.training.rl import event_loop
 from plait.training.rl.pictures import IMAGES, with_pictures
 from plait.training.rl.rewards.built_in import open_built_in
-from plait.training.rl.rewards.classifier import RewardClassifier
+from plait.training.rl.rewards.classifier import RewardClassifier, check_classifier
 from plait.training.rl.timeout import call_with_timeout
 from plait.training.rl.tools import Toolbox, taken_by
 
@@ -148,7 +149,11 @@ class Rewards:
 
 
 def check_rewards(
-    sources: Iterable[RewardSource], columns: Collection[str], has_images: bool, toolbox: Toolbox | None
+    sources: Iterable[RewardSource],
+    columns: Collection[str],
+    has_images: bool,
+    toolbox: Toolbox | None,
+    trust_remote_code: bool,
 ) -> Functions:
     """Refuses what needs no device to be found, such as a missing column. Returns the functions that it has loaded."""
     columns, functions = _offered(columns, has_images, toolbox), {}
@@ -158,6 +163,8 @@ def check_rewards(
         elif is_code_reference(source.name):
             functions[source.name] = function = load_object("reward", source.name, "function")
             _arguments_taken(function, source.name, columns)
+        elif job.local_rank() == 0:
+            check_classifier(source.name, source.label, trust_remote_code, has_images)
     return functions
 
 

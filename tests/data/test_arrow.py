@@ -128,3 +128,13 @@ def test_a_page_of_parquet_is_not_copied_through_python(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < rows * size / 4
     finally:
         tracemalloc.stop()
+
+
+def test_a_slice_of_a_hub_split_is_that_of_the_library_and_its_first_rows_need_no_download(repository, monkeypatch):
+    monkeypatch.chdir(repository.parents[1])
+    first = Source("data.train", "some/name", "main", "train[1:3]").rows(bool, downloads=False)
+    assert fields(first) == (ROWS * 2)[1:3] and not list(datasets.config.HF_DATASETS_CACHE.rglob("*.arrow"))
+    for split in ("train[:50%]", "train[-1:]"):
+        wanted = list(datasets.load_dataset("some/name", "main", split=split))
+        assert fields(rows_at("some/name", config="main", split=split)) == wanted
+        assert fields(Source("data.train", "some/name", "main", split).rows(bool, downloads=False)) == wanted

@@ -56,7 +56,7 @@ def prepare_beginning(
 ) -> bool:
     """Tokenize row by row, until `is_enough` with the number of rows read. Return whether the source ended before."""
     fitter = LengthFitter(worker.config.lengths, writer)
-    for count, group in enumerate(group_rows(_rows_of(source, worker), 1), 1):
+    for count, group in enumerate(group_rows(_rows_of(source, worker, downloads=False), 1), 1):
         _write(worker.tokenized(worker.transformed(group)), fitter, writer)
         if is_enough(count):
             return False
@@ -79,8 +79,8 @@ def transform_again(source: Source, worker: GroupWorker) -> None:
             raise error
 
 
-def _rows_of(source: Source, worker: GroupWorker) -> Iterator[SourceRow]:
-    return source.rows(worker.config.columns.is_usable, worker.config.columns.are_numbered)
+def _rows_of(source: Source, worker: GroupWorker, downloads: bool = True) -> Iterator[SourceRow]:
+    return source.rows(worker.config.columns.is_usable, worker.config.columns.are_numbered, downloads)
 
 
 def _write(result: GroupResult, fitter: LengthFitter, writer: TokenStoreWriter) -> None:

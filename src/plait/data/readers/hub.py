@@ -75,6 +75,10 @@ class HubShards:
                 yield SourceRow(f"{name}, row {number}", fields, 0.0, media=self._media)
             skipped = 0
 
+    def read_all(self) -> Iterator[SourceRow]:
+        rows = chain.from_iterable(self.read(index, Cursor()) for index in range(len(self)))
+        return (replace(row, keeps_pictures=True) for row in with_embedded(None, rows, may_search=False))
+
     def _tables(self, shard: Any, group: int) -> Iterator[Any]:
         tables = shard.shard(shard.num_shards, group).iter(_STREAMED_ROWS)
         while True:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from plait.config.data_formats import file_format, strip_compression
 from plait.data.file_watcher import FileStamps, stamp
@@ -93,14 +93,18 @@ class Source:
         choice = (self.config, self._split.candidates, parts, *filter(None, [self.row_slice]))
         return hashlib.sha256(repr(choice).encode()).hexdigest()
 
-    def rows(self, is_usable: ColumnTest, numbered: bool = False) -> Iterator[SourceRow]:
+    def rows(self, is_usable: ColumnTest, numbered: bool = False, downloads: bool = True) -> Iterator[SourceRow]:
         """Stream the rows. `is_usable` helps to find a table's header, or the rows in a JSON wrapper.
 
-        With `numbered`, tables have no header, and their columns are called "0", "1" and so on.
+        With `numbered`, tables have no header, and their columns are called "0", "1" and so on. Without `downloads`,
+        a hub split is read over the network where it can be, which suits a look at its first rows.
         """
-        read = partial(self._whole_split, is_usable, numbered)
+        shards = None if downloads or self._is_local else self._reachable_shards()
+        read = shards.read_all if shards else partial(self._whole_split, is_usable, numbered)
 
         def count() -> int:
+            if shards and shards.rows:
+                return shards.rows
             is_dataset = not self._is_local or self._is_saved
             return len(self._dataset()) if is_dataset else sum(not row.has_more for row in read())
 
@@ -109,6 +113,12 @@ class Source:
     @property
     def row_slice(self) -> RowSlice | None:
         return parse_split(self.place, self.split)[1]
+
+    def _reachable_shards(self) -> "HubShards | None":
+        try:
+            return cast("HubShards", self.shards())
+        except Refusal:  # it may still be in the library's cache, and else loading it says what is wrong
+            return None
 
     def _whole_split(self, is_usable: ColumnTest, numbered: bool) -> Iterator[SourceRow]:
         if not self._is_local or self._is_saved:

@@ -5,6 +5,7 @@ import pytest
 from plait.config.resume_rules import forbidden_changes
 from plait.errors import without_secrets
 from plait.training.recipes import read_recipe, recipe_schema
+from tests.support.marks import slow_except
 from tests.support.runs import command
 
 SECRET = "s3cret"
@@ -16,7 +17,7 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", slow_except(FORMS, *FORMS[:6]))
 def test_under_any_key(form):
     refusals = []
     for key in [*recipe_schema().keys, *recipe_schema().sections, "--token", "unknown"]:

@@ -15,7 +15,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from plait.config.recipe import OutputSection, Recipe
-from plait.errors import HIDDEN, PlaitError, Refusal, first_line
+from plait.errors import HIDDEN, PlaitError, Refusal, first_line, without_secrets
 from plait.models.hub import is_commit
 from plait.training.monitor.redaction import redact_message, without_paths
 from plait.training.recipes import read_recipe
@@ -26,7 +26,7 @@ from plait.training.run.stopping import CALLBACK
 log = logging.getLogger("plait")
 
 _KEYS = {"hub", "hub_public", "hub_best", "hub_replace"}
-_WITHOUT_EFFECT_ON_THE_MODEL = {
+_WITHOUT_EFFECT_ON_THE_MODEL: dict[str, Any] = {
     "train": {"device", "time_limit", "hang_timeout", "accept_changes"},
     "output": {"dir", *_KEYS},
     **dict.fromkeys(("model", "layout", "rollout"), True),  # a run's `model` can't change
@@ -115,7 +115,8 @@ def upload(output: OutputSection, run: RunFolder, signal: str | None) -> None:
             record.commit = _commit(api, repository, folder, f"Upload {folder.name}/ of plait run {record.run}")
         record.is_pending = False
         record.write(run)
-    log.info("The model is in the %s repository %s/%s", _visibility(repository), api.endpoint, repository.id)
+    address = without_secrets(f"{api.endpoint}/{repository.id}")
+    log.info("The model is in the %s repository %s", _visibility(repository), address)
 
 
 def _has_ended(run: RunFolder) -> bool:

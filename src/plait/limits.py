@@ -8,6 +8,8 @@ ROW_CHARACTERS = 16 * 2**20
 """The size of one row of data."""
 ROW_VALUES = 2**22
 """The number of values or cells in a row. It is enough for the ids, labels and mask of a million tokens."""
+SAMPLE_PROMPTS = 256
+"""How many of `train.sample_prompts` are completed. A longer file is read no further."""
 BLOCK_TOKENS = 2**20
 """The length of a block of text, unless the model has more positions."""
 DEPTH = 100

@@ -34,6 +34,7 @@ from plait.config.lora import Lora, parse_setting
 from plait.config.optimizers import LISTED_OPTIONS, OPTIMIZERS, USERS_OPTIMIZER, OptimizerSpec
 from plait.config.quantization import Quantize
 from plait.config.reward_options import BUILT_IN_REWARDS, check_options
+from plait.config.sample_prompts import SamplePromptEntries
 from plait.config.values import (
     Amount,
     ColumnNames,
@@ -242,6 +243,7 @@ class TrainSection(Section):
     accept_changes: bool = setting(False, "true")
     eval_every: StepsOrEpochs = setting(None, "100")
     eval_on_start: bool = setting(True, "false")
+    sample_prompts: SamplePromptEntries = setting([], "prompts.txt")
     patience: Count | None = setting(None, "3")
     callbacks: Annotated[list[CodeReference], BeforeValidator(as_list)] = setting([], "[hooks.py:Notify]")
     time_limit: Duration | None = setting(None, "3h50m")

@@ -68,7 +68,7 @@ class RecipeSchema:
 
     def takes_text(self, key: str) -> bool:
         """Returns whether a key's value is a name or a path, in which `007` is not a number."""
-        if key.startswith((*_SOURCES, "data.columns.")):
+        if key.startswith((*_SOURCES, "data.columns.", "train.sample_prompts")):
             return not key.endswith((".weight", ".columns"))
         return key in self.keys and key not in _MAPPINGS and _is_text(self.keys[key].annotation)
 

@@ -29,7 +29,7 @@ from plait.engine.expert_load import RouterBias
 from plait.engine.export.exporter import export_engine
 from plait.engine.export.metadata import ExportMetadata, reason_to_merge
 from plait.engine.export.writers import ExportTarget
-from plait.engine.generation.generator import Generator
+from plait.engine.generation.generator import Generated, Generator
 from plait.engine.loss import LossFunction, Result, ScoreFunction, refuse_if_nested
 from plait.engine.optim.factories import OptimizerFactory, SchedulerFactory
 from plait.engine.optim.master import MasterOptimizer, UserParamGuard
@@ -329,6 +329,16 @@ def build_engine(config: EngineConfig, resolved: Resolved) -> Engine:
     engine = Engine.__new__(Engine)
     engine._build(config, resolved)
     return engine
+
+
+@engine_call("generate")
+def generate_in_passing(
+    engine: Engine, batch: Mapping[str, Any], options: Mapping[str, Any], seeds: Sequence[int]
+) -> Generated:
+    """Do what `generate` does, for a run that rarely samples. It leaves the allocator as steps are fastest with it."""
+    given = {key: batch[key] for key in ("input_ids", "attention_mask")}
+    others = {key: value for key, value in batch.items() if key not in given}
+    return engine._generator.generate(given, {**others, **options}, False, seeds)
 
 
 def prefetch_images(engine: Engine, batch: Mapping[str, Any], has_function: bool) -> None:

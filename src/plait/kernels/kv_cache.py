@@ -23,6 +23,8 @@ from plait.kernels.uploads import upload
 
 SLOT_ATTENTION = "plait_slots"
 """The name of this `attn_implementation`. Outside a decode step it is varlen attention."""
+CACHED_MICRO_BATCHES = 8
+"""A token's keys and values take about a twelfth of what training keeps for it."""
 
 
 class CacheShape(NamedTuple):

@@ -18,6 +18,7 @@ from plait.resolve.resolve import DeviceSpec, Resolver
 from plait.training.inputs import Inputs, make_model_ref
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.param_groups import refuse_idle_patterns, trained_names
+from plait.training.sample_prompts import SamplePrompts
 from plait.training.workload import make_workload
 
 log = logging.getLogger("plait")
@@ -37,7 +38,8 @@ class DryRun:
             self.unread_reason = str(refusal)
         lengths = [length for sample in self.inputs.samples for length in sample.lengths]
         recipe.train.fit_batch_size(fmean(lengths or [self.inputs.lengths.block_size]) * (1 + self._traits.has_pairs))
-        self.workload = make_workload(recipe, self.inputs, objective.traits)
+        self.sample_prompts = self._read_sample_prompts()
+        self.workload = make_workload(recipe, self.inputs, objective.traits, self.sample_prompts)
         model = self.inputs.fitted(recipe.model)
         self.spec = ModelSpec(
             replace(make_model_ref(model), pretrained=False),
@@ -48,6 +50,16 @@ class DryRun:
             moves_router_bias=bool(model.moe_router_bias_update_rate),
             quantize=model.quantize,
         )
+
+    def _read_sample_prompts(self) -> SamplePrompts | None:
+        """Their files may be as far away as the data, and only unread rows may show that the run has images."""
+        try:
+            return SamplePrompts.read(self._recipe, self.inputs, self._traits)
+        except Refusal as refusal:
+            if self.inputs.samples and all(sample.is_whole for sample in self.inputs.samples):
+                raise
+            log.warning("train.sample_prompts is left out, and may be refused by the run. %s", refusal)
+            return None
 
     def check_groups(self, source: WeightLoader) -> None:
         """Refuse an idle glob of `optimizer.groups`. Only warn if the user's code may add what it matches."""

@@ -156,7 +156,7 @@ def _with_inputs(recipe: Recipe, is_strict: bool, read: "Callable[[Inputs, Readi
 
 def _check_sources(recipe: Recipe) -> None:
     check_sources(recipe.data, "train")
-    if recipe.data.eval or recipe.train.eval_every:
+    if recipe.data.eval or (recipe.train.eval_every and not recipe.train.sample_prompts):
         check_sources(recipe.data, "eval")
 
 

@@ -98,7 +98,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         try:
             with job.on_watchdog_exit(folder.note_failure), reporting_lost_ranks():
                 run_on_all("train", lambda: lifecycle.check_shared(folder))
-                evaluator = Evaluator(objective, recipe, eval_rows)
+                evaluator = Evaluator(objective, recipe, eval_rows, setup.sample_prompts)
                 callbacks = [Outlook(engine, rows, recipe.train.batch_size, evaluator.is_enabled), *callbacks]
                 utilization = Utilization(engine, setup.frozen_engines)
                 trainer = Trainer(

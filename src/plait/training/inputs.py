@@ -32,7 +32,7 @@ from plait.data.length_fitter import LengthLimits
 from plait.data.length_sample import LengthSample
 from plait.data.prepare import tokenize_beginning
 from plait.data.readers.source import Source
-from plait.data.records import Chat, PromptCompletion
+from plait.data.records import Chat, PromptCompletion, Record, images_of
 from plait.data.store import TokenStore
 from plait.data.tokenization import RecordTokenizer
 from plait.data.transform import Transforms
@@ -101,7 +101,7 @@ class Inputs:
         self._model_inputs = list(inspect.signature(model.forward).parameters)
         self.hidden_size = get_hidden_size(model)
         self.parameters = count_parameters(model)
-        limit = position_limit(model, make_tiny_model(model))
+        self.position_limit = limit = position_limit(model, make_tiny_model(model))
         wanted = recipe.data.max_length
         if wanted and limit and wanted > limit:
             raise Refusal(
@@ -200,15 +200,22 @@ class Inputs:
             Chat([make_message("user", text)], None, images=refs) if as_chat else PromptCompletion(text, None, refs)
             for text in (mark_prompt(place, prompt, len(refs)) for place, prompt in zip(places, prompts, strict=True))
         ]
+        return self.encode_records(places, records)
+
+    def encode_records(self, places: Sequence[str], records: Sequence[Record]) -> dict[str, Any]:
+        """Returns a batch as that of a source of prompts."""
         encode = RecordTokenizer(
             self.tokenizer, self.vocabulary, True, self.date, self._processor_in_use, self._image_token
         )
         encoded = list(encode(list(zip(places, records, strict=True))))
-        return (
-            pad_left([own.row[0].tolist() for own in encoded])
-            | {"prompts": [Prompt(place, own.text, {}, None, refs) for place, own in zip(places, encoded, strict=True)]}
-            | ({IMAGE_INPUTS: [self._loader.row(refs, place) for place in places]} if refs else {})
-        )
+        prompts = [
+            Prompt(place, own.text, {}, None, images_of(record))
+            for place, own, record in zip(places, encoded, records, strict=True)
+        ]
+        batch = pad_left([own.row[0].tolist() for own in encoded]) | {"prompts": prompts}
+        if any(own.images for own in prompts):
+            batch[IMAGE_INPUTS] = [self._loader.row(own.images, own.place) if own.images else None for own in prompts]
+        return batch
 
     def rows(self, reads: RowKind, *options: bool) -> tuple[Dataset, Dataset | None]:
         """Returns the rows to train on, and those to evaluate. All ranks call it, with the fields of a `Reading`."""

@@ -29,6 +29,7 @@ from plait.training.rl.rewards.rewards import Functions, Rewards, check_rewards
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import EngineSampler, SamplingOptions
 from plait.training.rl.tools import Toolbox, ToolUse
+from plait.training.sample_prompts import SamplePrompts
 from plait.training.state import StepState
 from plait.training.teachers import check_takes_same_images, open_teacher
 from plait.training.workload import make_workload
@@ -72,6 +73,9 @@ class Setup:
             trusts = recipe.model.trust_remote_code
             check = partial(check_rewards, settings.reward, inputs.columns, inputs.has_images, toolbox, trusts)
             self._reward_functions = run_on_all("train", check)
+        self.sample_prompts = (
+            run_on_all("train", lambda: SamplePrompts.read(recipe, inputs, traits)) if trains else None
+        )
 
     def policy(self, **options: Any) -> Engine:
         """Builds the recipe's model with its optimizer, which the run saves and exports. `options` go to `Engine`."""
@@ -84,7 +88,8 @@ class Setup:
             defaults |= {"optimizer": partial(make_optimizer, recipe.optimizer), "clip": recipe.train.clip}
             if recipe.optimizer.groups and "optimizer" in options:
                 raise Refusal("The objective brings its own optimizer, so optimizer.groups has no effect. Drop it.")
-        workload = run_on_all("train", lambda: make_workload(recipe, inputs, self._traits)) if self._trains else None
+        describe = partial(make_workload, recipe, inputs, self._traits, self.sample_prompts)
+        workload = run_on_all("train", describe) if self._trains else None
         model, layout = inputs.fitted(recipe.model), recipe.layout.as_layout()
         if (teacher := self._traits.teacher) and not workload:
             run_on_all("train", lambda: open_teacher(teacher, recipe, inputs))

@@ -121,7 +121,7 @@ class Trainer:
         """Starts the callbacks on rank 0. Returns the checkpoint's pending work, less what has been done since."""
         state, folder = self._state, self._folder
         line = folder.metrics_of(state.step)
-        evaluation = state.due.evaluation and self._evaluator.is_enabled and "eval_loss" not in line
+        evaluation = state.due.evaluation and self._evaluator.is_missing(state.step, line)
         metrics = state.due.metrics if evaluation or not line else None
         if metrics:
             folder.drop_metrics_of(state.step)

@@ -8,10 +8,13 @@ from plait.training.inputs import Inputs
 from plait.training.objectives.base import Traits
 from plait.training.optim import optimizer_spec
 from plait.training.rl.sampler import NEW_TOKENS
+from plait.training.sample_prompts import SamplePrompts
 from plait.training.teachers import open_teacher
 
 
-def make_workload(recipe: Recipe, inputs: Inputs, traits: Traits, image_tokens: int = 0) -> Workload:
+def make_workload(
+    recipe: Recipe, inputs: Inputs, traits: Traits, prompts: SamplePrompts | None, image_tokens: int = 0
+) -> Workload:
     """Describes a step for the memory estimate, from the objective's traits and the rows that `inputs` has read.
 
     With `image_tokens`, each row is taken to have so many.
@@ -34,6 +37,7 @@ def make_workload(recipe: Recipe, inputs: Inputs, traits: Traits, image_tokens: 
         train_vision=recipe.model.train_vision,
         repeats_prompts=(traits.has_pairs and not traits.trains_on_prompts) or traits.samples_per_prompt > 1,
         teacher=open_teacher(traits.teacher, recipe, inputs) if traits.teacher else None,
+        samples=prompts.stats if prompts else None,
     )
 
 

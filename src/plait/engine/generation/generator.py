@@ -30,12 +30,12 @@ from plait.engine.generation.images import (
 from plait.engine.generation.params import SamplingParams, for_each_prompt
 from plait.engine.generation.passes import Passes, sampler_rank
 from plait.engine.generation.processors import BatchedProcessors, BatchedStopping, Request
-from plait.engine.generation.scheduler import CACHED_MICRO_BATCHES, KVBudget, Scheduler
+from plait.engine.generation.scheduler import KVBudget, Scheduler
 from plait.engine.generation.search import search_for
 from plait.engine.step import StepRunner
 from plait.errors import Refusal
 from plait.fast_paths import FastPath
-from plait.kernels.kv_cache import CacheShape
+from plait.kernels.kv_cache import CACHED_MICRO_BATCHES, CacheShape
 from plait.kernels.uploads import upload
 from plait.models.vision import set_attention
 from plait.parallel.decode_graphs import DecodeGraphs, GraphStatus

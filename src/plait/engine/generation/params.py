@@ -86,7 +86,7 @@ _UNSUPPORTED = (
     "assistant_early_exit",
 )
 _OFF_AT_ONE = ("guidance_scale", "num_beam_groups")
-_ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+ONLY_IN_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty", "length_penalty")
 _IGNORED = ("synced_gpus",)
 _ALIASES = {"max_tokens": "max_new_tokens", "stop": "stop_strings", "n": "num_return_sequences"}
@@ -145,7 +145,7 @@ class SamplingParams:
         )
         self._by_length: dict[tuple[int, int | None], PromptParams] = {}
         if not self.config.do_sample and (
-            idle := [key for key in _ONLY_IN_SAMPLING if options.get(key) not in (None, 0, 1)]
+            idle := [key for key in ONLY_IN_SAMPLING if options.get(key) not in (None, 0, 1)]
         ):
             log.warning("%s has no effect without do_sample=true.", idle[0])
 
@@ -156,19 +156,19 @@ class SamplingParams:
 
     def check_lengths(self, prompts: Mapping[int, list[int]]) -> None:
         for number, prompt in prompts.items():
-            self._check_length(len(prompt), number)
+            self.check_length(len(prompt), f"Prompt {number}")
 
-    def _check_length(self, length: int, number: int) -> None:
+    def check_length(self, length: int, name: str) -> None:
         if not length:
-            raise Refusal(f"Prompt {number} has no tokens. Give it at least one, such as the tokenizer's BOS.")
+            raise Refusal(f"{name} has no tokens. Give it at least one, such as the tokenizer's BOS.")
         if self._positions and length >= self._positions:
             raise Refusal(
-                f"Prompt {number} has {length} tokens, which leaves no room for new ones in the model's "
+                f"{name} has {length} tokens, which leaves no room for new ones in the model's "
                 f"{self._positions} positions. Shorten it, or raise model.config.max_position_embeddings."
             )
         if self._settings.get("max_new_tokens") is None and length >= (self._settings.get("max_length") or length + 1):
             raise Refusal(
-                f"Prompt {number} has {length} tokens, which leaves no room for new ones within "
+                f"{name} has {length} tokens, which leaves no room for new ones within "
                 f"max_length={self._settings['max_length']}. Set max_new_tokens, which counts only those."
             )
 

@@ -10,8 +10,6 @@ from plait.engine.generation.search import TokenSearch
 from plait.kernels.kv_cache import CacheShape
 from plait.parallel.decoder import DecodeConfig, GenerationStep, Prefill
 
-CACHED_MICRO_BATCHES = 8
-"""A token's keys and values take about a twelfth of what training keeps for it."""
 MAX_ROWS = 512
 """Each row has logits over the whole vocabulary."""
 _PROMPTS_PER_GROUP = 3

@@ -20,10 +20,11 @@ from plait.parallel.sharding import BROADCAST_BYTES
 from plait.resolve.memory.attention import GATHERED_COPIES
 from plait.resolve.memory.counts import Counts, TPShape, sum_counts
 from plait.resolve.memory.images import ImageBytes
+from plait.resolve.memory.kv_cache import kv_cache_bytes, prompts_of_replica
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats, StageStats
 from plait.resolve.memory.update import UpdateCost
-from plait.resolve.memory.workload import MicroBatchStats, num_batch_shards
+from plait.resolve.memory.workload import BatchStats, MicroBatchStats, num_batch_shards
 
 
 class InFlight(NamedTuple):
@@ -196,6 +197,8 @@ class _RankMemory:
             ]
         if self.rank.vision is not None:
             moments.append(self._in_first_call())
+        if workload.samples:
+            moments.append(self._in_generation(workload.samples))
         if teacher := self.teacher:
             running = teacher._in_inference()
             moments.append(self._tensors(teacher._gathered - teacher._lent, 0, running.activations, running.buffers))
@@ -226,6 +229,16 @@ class _RankMemory:
         block = self.rank.block
         activations = max(self._saved(block) + self._in_tile + self._logits + self._images.inputs, self._images.forward)
         return self._tensors(self._gathered, 0, activations, block.dequantizing_bytes)
+
+    def _in_generation(self, rows: BatchStats) -> TensorBytes:
+        """Beside the KV cache lie one block's work on a pass of prompts, and a few copies of each row's logits."""
+        layout, block, head = self.layout, self.rank.block, self.rank.head
+        prompts, longest = prompts_of_replica(layout, rows, rows.together), rows.longest - rows.targets * rows.mean
+        tokens = max(longest, min(prompts * longest, layout.micro_batch_tokens or 0))
+        prefill = max(tokens * (block.saved_bytes + longest * block.score_bytes), self._images.forward)
+        logits = prompts * rows.together * head.max_width * self._tp.inner * 4 * self._master if head else 0
+        cache = kv_cache_bytes(self.stats, layout, rows, rows.together)
+        return self._tensors(self._gathered, 0, cache + prefill + logits, block.dequantizing_bytes)
 
     def _in_first_call(self) -> TensorBytes:
         """FSDP frees the buffer of the root's all-gather only at the first block, and so after the tower has run."""

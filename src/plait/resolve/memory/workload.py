@@ -96,6 +96,8 @@ class Workload:
     """Whether several rows of a step have the same prompt, as a group's samples and the sides of a pair do."""
     teacher: Any = field(default=None, compare=False, repr=False)
     """A frozen model on the meta device, which runs on the same rows, and whose head runs inside the loss."""
+    samples: BatchStats | None = None
+    """The rows that are generated at each evaluation, at their full length. A prompt's rows go `together`."""
 
     def state_bytes(self, param: ParamInfo) -> float:
         return self.optimizer_spec.state_bytes(self.optimizer, param) if self.optimizer else 2 * param.nbytes

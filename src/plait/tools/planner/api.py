@@ -29,6 +29,7 @@ from plait.tools.planner.forecast import (
     generation_warnings,
     idle_warnings,
     memory_warnings,
+    sample_prompt_warnings,
 )
 from plait.tools.planner.images import (
     TowerSummary,
@@ -61,7 +62,9 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
         device = DeviceSpec(here, choose_precision(recipe.train.precision, torch.device(here)))
     plan_file = recipe.model.plan
     assumed = assumed_image_tokens(request, dry_run.inputs)
-    workload = make_workload(recipe, dry_run.inputs, objective.traits, assumed) if assumed else dry_run.workload
+    workload = dry_run.workload
+    if assumed:
+        workload = make_workload(recipe, dry_run.inputs, objective.traits, dry_run.sample_prompts, assumed)
     spec = replace(
         dry_run.spec,
         plan=load_function("model.plan", plan_file) if plan_file else None,
@@ -170,6 +173,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
             *tower_warnings(probed.stats),
             *idle_warnings(best, forecaster),
             *generation_warnings(best, forecaster),
+            *sample_prompt_warnings(best, forecaster),
             *coverage_warnings(request.recipe, objective, forecaster),
         ],
         found,

@@ -14,17 +14,17 @@ from plait.models.mixer_sizes import mixer_sizes
 from plait.models.structure import count_parameters
 from plait.resolve.auto_layout import MAX_MEMORY_FRACTION, expert_advice, image_advice
 from plait.resolve.memory.counts import IMBALANCE_MARGIN
+from plait.resolve.memory.kv_cache import kv_cache_bytes
 from plait.resolve.memory.mixers import kernel_packages
 from plait.resolve.memory.peak import MemoryEstimate, TensorBytes, estimate_peak_memory
 from plait.resolve.memory.remedies import Remedy
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats
 from plait.resolve.memory.workload import MicroBatchStats, Workload, num_batch_shards
-from plait.tools.planner.generation import kv_cache_bytes
 from plait.tools.planner.imbalance import LONG_ROW, step_costs
 from plait.tools.planner.model import EstimateInputs, ProbedModel
 from plait.tools.planner.request import PlanRequest
-from plait.tools.planner.timing import PassCounts, Seconds, Traffic, attention_over_products, time_step
+from plait.tools.planner.timing import PassCounts, Seconds, Traffic, attention_over_products, time_generation, time_step
 from plait.training.objectives.registry import ObjectiveFactory
 
 
@@ -266,6 +266,17 @@ def generation_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[
         yield size
     else:
         yield f"{size} That may not fit: lower layout.micro_batch_tokens or generate.max_new_tokens."
+
+
+def sample_prompt_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterator[str]:
+    inputs = forecaster.probed.estimate_inputs(forecast.layout)
+    if rows := inputs.stats.workload.samples:
+        cache = kv_cache_bytes(inputs.stats, forecast.layout, rows, rows.together)
+        seconds = time_generation(inputs, forecaster.hardware, rows, rows.together)
+        yield (
+            f"train.sample_prompts: {rows.count:,} row(s) of up to {rows.longest:,} tokens take about {seconds:.2g} s "
+            f"at each evaluation, and a KV cache of {format_bytes(cache)} on a rank, which the peak counts."
+        )
 
 
 def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: Forecaster) -> Iterator[str]:

@@ -14,6 +14,7 @@ from plait.resolve.memory.peak import releases_freed_memory
 from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats
 from plait.resolve.memory.update import UpdateCost
+from plait.resolve.memory.workload import BatchStats
 from plait.resolve.peak_flops import fastest, matmul_rate
 from plait.tools.planner.generation import SamplingWork
 from plait.tools.planner.mixing import mixing_cost, reruns_tiles
@@ -152,12 +153,15 @@ def time_step(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts, of
 
 
 def time_sampling(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts) -> float:
+    rows, group_size = inputs.stats.workload.rows, passes.samples_per_prompt
+    return time_generation(inputs, hardware, rows, group_size) if rows and group_size else 0
+
+
+def time_generation(inputs: EstimateInputs, hardware: Hardware, rows: BatchStats, group_size: int) -> float:
     """A pipeline's batches pass its stages side by side, so together they take as long as one takes for all blocks."""
-    (stats, layout, *_), rows = inputs, inputs.stats.workload.rows
-    if not (passes.samples_per_prompt and rows):
-        return 0
+    stats, layout, *_ = inputs
     (whole,) = stats.by_pipeline_rank(replace(layout, pipeline=1, pipeline_schedule="1f1b", recompute=0)).values()
-    work = SamplingWork.of(stats, layout, rows, passes.samples_per_prompt)
+    work = SamplingWork.of(stats, layout, rows, group_size)
     return _RankTiming(inputs, whole, hardware, offloaded=0).time_sampling(work)
 
 

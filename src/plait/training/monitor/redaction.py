@@ -7,12 +7,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from plait.config.recipe import unused_sections
+from plait.config.sample_prompts import is_prompt_file
 from plait.errors import HIDDEN, without_secrets
 
 _OPEN_SECTIONS = ("objective.", "generate.", "tokenizer.template_kwargs.")
 """Their keys are the user's own, so any value may be a secret, whatever it is called."""
 _TOKENS = ("tokenizer.add_tokens", "tokenizer.eos_token", "generate.stop_strings")
 """A token such as `/think` is no path."""
+_PROMPTS = "train.sample_prompts"
 _NAME_OF_SECRET = re.compile(r"(^|[._-])(\w*key|token|secret|pass(wd|word|phrase|code)?|pin|auth)$", re.IGNORECASE)
 _LEAST_SECRET_NUMBER = 10**5
 _SHORTEST_SECRET = 4
@@ -80,6 +82,8 @@ def _without_patterns(text: str, has_folders: bool) -> str:
 def _redact(key: str, value: Any) -> Any:
     if key in _TOKENS:
         return value
+    if key == _PROMPTS and isinstance(value, list | tuple):  # a model card has no samples, so it has no prompts either
+        return [_last_part(entry) if _is_file(entry) else HIDDEN for entry in value]
     if key.startswith(_OPEN_SECTIONS):
         return value if _is_plain_number(key, value) else HIDDEN
     if isinstance(value, Mapping):
@@ -89,6 +93,10 @@ def _redact(key: str, value: Any) -> Any:
     if key == "tokenizer.chat_template" and "{" in str(value):
         return HIDDEN  # it may hold a system prompt
     return _last_part(value) if isinstance(value, str) else value
+
+
+def _is_file(entry: Any) -> bool:
+    return is_prompt_file(entry) and entry.startswith("/")
 
 
 def _is_plain_number(key: str, value: Any) -> bool:
@@ -115,6 +123,8 @@ def _private_parts(recipe: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield from ((value, HIDDEN) for name, value in os.environ.items() if _NAME_OF_SECRET.search(name))
     for key, value in _leaves("", recipe):
         text = str(value)
+        if key.startswith(_PROMPTS) and not (_is_file(value) or key.endswith(("image", "images"))):
+            continue
         if text.startswith("/") and key not in _TOKENS:
             yield from ((f"{folder}/", "/home/") for folder in PurePosixPath(text).parents[:-1])
         if (redacted := _redact(key, value)) != value:

@@ -2,19 +2,24 @@
 
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from plait.config.recipe import Recipe
+from plait.errors import printable
 from plait.training.callbacks import Callback, RunState
 from plait.training.monitor.metrics import curve_name, curve_values, read_metrics
+from plait.training.monitor.samples import PromptSamples, Sample
 from plait.training.run.folder import RunFolder
 
 _FILE = "events.out.tfevents.{}.plait"
@@ -25,7 +30,7 @@ class TensorBoardLogger(Callback):
     """This doesn't use `SummaryWriter`, whose thread would hide a full disk, and lose the last steps to a kill."""
 
     def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
-        self._folder = folder
+        self._folder, self._samples = folder, PromptSamples(folder.samples, recipe.model_dump())
 
     def on_start(self, run: RunState) -> None:
         folder = self._folder
@@ -48,9 +53,12 @@ class TensorBoardLogger(Callback):
         self.on_step(run, metrics | {"step": 0})
 
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
+        if metrics["step"] == 1 and self._samples.count(0) and not self._folder.baseline.exists():
+            self.on_baseline(run, {})
         values = [
             Summary.Value(tag=curve_name(key), simple_value=value) for key, value in curve_values(metrics).items()
         ]
+        values += _texts(self._samples.of(metrics["step"]))
         self._write(step=metrics["step"], summary=Summary(value=values))
 
     def on_end(self, run: RunState, status: str) -> None:
@@ -59,6 +67,17 @@ class TensorBoardLogger(Callback):
     def _write(self, **fields: Any) -> None:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._records.flush()
+
+
+def _texts(samples: list[Sample]) -> Iterator[Any]:
+    """Yields one text for each prompt. TensorBoard reads it as Markdown, in which what is indented stays as it is."""
+    metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+    for number, group in groupby(samples, key=lambda sample: sample.number):
+        own = list(group)
+        parts = [("Prompt", own[0].prompt), *(("Completion", sample.completion) for sample in own)]
+        text = "\n\n".join(f"**{title}**\n\n{indent(printable(part), '    ')}" for title, part in parts)
+        tensor = TensorProto(dtype="DT_STRING", string_val=[text.encode()])
+        yield Summary.Value(tag=f"samples/{number}", tensor=tensor, metadata=metadata)
 
 
 def _truncate_after(file: Path, step: int) -> int:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from itertools import islice
 from math import isclose
 from secrets import token_hex
 from typing import Any
@@ -14,12 +15,14 @@ from plait.config.recipe import Recipe
 from plait.training.callbacks import Callback, RunState
 from plait.training.monitor.metrics import curve_name, curve_values, read_metrics
 from plait.training.monitor.redaction import redact_recipe
+from plait.training.monitor.samples import PROMPT_NUMBER, PromptSamples
 from plait.training.run.folder import RunFolder
 
 log = logging.getLogger("plait")
 
 _SECONDS_TO_UPLOAD = 120
 """How long the end of a run waits for uploads. W&B alone would wait for ever for a network that is down."""
+_TABLE_ROWS = 1000
 _TOLERANCES = {"lr": 1e-9, "loss": 1e-2}
 """Within these, a repeated step counts as the one that was sent. Another layout or GPU rounds differently."""
 _PRIVACY_SETTINGS: dict[str, Any] = {
@@ -37,6 +40,7 @@ class WandbLogger(Callback):
     def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
         self._folder, self._recipe = folder, recipe
         self._id_file, self._sent_file = folder.wandb / "plait-id.txt", folder.wandb / "plait-sent.jsonl"
+        self._samples = PromptSamples(folder.samples, recipe.model_dump())
 
     def on_start(self, run: RunState) -> None:
         folder, steps = self._folder, run.total_steps
@@ -93,10 +97,19 @@ class WandbLogger(Callback):
             self._log(baseline)
 
     def _log(self, metrics: Mapping[str, Any]) -> None:
-        curves = {curve_name(key): value for key, value in curve_values(metrics).items()}
-        self._run.log(curves, step=metrics["step"], commit=True)
+        step, values = metrics["step"], curve_values(metrics)
+        table = {"samples": self._table_until(step)} if self._samples.count(step) else {}
+        self._run.log({curve_name(key): value for key, value in values.items()} | table, step=step, commit=True)
+
+    def _table_until(self, last: int) -> Any:
+        """W&B shows a run's latest table, so each has the earlier evaluations' samples too."""
+        samples = (own for step in reversed(self._samples.steps()) if step <= last for own in self._samples.of(step))
+        rows = [[own.step, own.number, own.prompt, own.completion] for own in islice(samples, _TABLE_ROWS)]
+        return wandb.Table(["step", PROMPT_NUMBER, "prompt", "completion"], rows)
 
     def _send(self, metrics: Mapping[str, Any]) -> None:
+        if metrics["step"] == 1 and self._samples.count(0) and not self._folder.baseline.exists():
+            self._log({"step": 0})
         self._log(metrics)
         with self._sent_file.open("a") as file:
             # The line break comes first, so that a line that a kill has torn spoils no other.

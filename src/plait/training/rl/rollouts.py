@@ -13,6 +13,7 @@ from plait.data.batch import NO_TARGET
 from plait.data.batch_column import Column
 from plait.data.dataset import decode_completion, pad_left
 from plait.distributed.sync import run_on_rank0
+from plait.training.monitor.samples import PROMPT_NUMBER
 from plait.training.rl.episodes import Episode, OnRank0, Player
 from plait.training.rl.rewards.rewards import Completions, Rewards
 from plait.training.rl.sampler import Sampler, SamplingOptions
@@ -20,7 +21,7 @@ from plait.training.rl.tools import ToolUse
 from plait.training.state import StepState
 
 _SAMPLES_LOGGED = 4
-_OWN_KEYS = ("step", "images", "reward", "rewards", "completion_messages")
+_OWN_KEYS = ("step", "images", "reward", "rewards", "completion_messages", PROMPT_NUMBER)
 """These keys of `samples.jsonl` are plait's even in a line that lacks them."""
 _TOOL_COUNTS = ("turns", "tool_calls", "tool_failures", "tool_overflow")
 """The fields of an episode that a batch has in a run with tools."""

@@ -23,12 +23,11 @@ from plait.distributed.sync import run_on_rank0
 from plait.engine.checkpoint.folder import flush
 from plait.errors import explain_write_errors
 from plait.training.best_metric import Criterion, check_among, known_metrics, mode_of
-from plait.training.run.folder import RunFolder
+from plait.training.run.folder import BEST_RECORD, RunFolder
 from plait.training.state import BestState, TrainerState
 
 log = logging.getLogger("plait")
 
-_RECORD = "best.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -130,14 +129,14 @@ class _Record(NamedTuple):
     def read(cls, folder: Path, criterion: Criterion) -> "_Record | None":
         """Returns `None` unless the folder's model was chosen by `criterion`."""
         with suppress(FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
-            fields = json.loads((folder / _RECORD).read_bytes())
+            fields = json.loads((folder / BEST_RECORD).read_bytes())
             if all(fields[name] == own for name, own in asdict(criterion).items()):
                 return cls(criterion, float(fields["value"]), int(fields["step"]))
         return None
 
     def write(self, folder: Path) -> None:
         fields = {"step": self.step, "value": self.value} | asdict(self.criterion)
-        (folder / _RECORD).write_text(json.dumps(fields, indent=2) + "\n")
+        (folder / BEST_RECORD).write_text(json.dumps(fields, indent=2) + "\n")
 
 
 def _set_aside(best: Path) -> None:

@@ -23,6 +23,7 @@ from plait.errors import PlaitError, RankLost, Refusal, explain_write_errors, fi
 from plait.training.monitor.metrics import read_metrics
 from plait.training.run.lock import LEASE_FILE, LOCK_FILE, locked
 
+BEST_RECORD = "best.json"
 _LOCK_TIMEOUT = 2
 """The ranks of a run that was killed a moment ago may still hold the lock."""
 
@@ -160,6 +161,10 @@ class RunFolder:
         """Returns the evaluation before the first step as a line of step 0, which is empty if there was none."""
         line = _read_json(self.baseline)
         return line and line | {"step": 0}
+
+    def read_best(self) -> dict[str, Any]:
+        """Returns the `metric`, `step` and `value` that `best/` was chosen by, or nothing."""
+        return _read_json(self.best / BEST_RECORD)
 
     def append_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
         if samples:

@@ -43,6 +43,8 @@ class _ChartSpec(NamedTuple):
 _CHART_SPECS = {
     "loss": _ChartSpec("Loss"),
     "eval_loss": _ChartSpec("Evaluation loss"),
+    "accuracy": _ChartSpec("Accuracy"),
+    "eval_accuracy": _ChartSpec("Evaluation accuracy"),
     "reward": _ChartSpec("Reward"),
     "eval_reward": _ChartSpec("Evaluation reward"),
     "entropy": _ChartSpec("Entropy, nats per token"),
@@ -54,6 +56,7 @@ _CHART_SPECS = {
     "expert_imbalance": _ChartSpec("Expert imbalance, busiest over mean"),
     "lr": _ChartSpec("Learning rate", starts_at_zero=True),
     "tokens_per_second": _ChartSpec("Speed, tokens per second", starts_at_zero=True),
+    "mfu": _ChartSpec("Model FLOPs utilization, %", 0.01, starts_at_zero=True),
     "peak_memory": _ChartSpec("Peak memory of a rank, GiB", 2**30, starts_at_zero=True),
 }
 _IN_THE_SPEED = ("tokens", "seconds")
@@ -93,6 +96,7 @@ def _chart(runs: Sequence[History], metric: str, number: int) -> Chart:
     for line, curve in curves:
         _draw(axes, Curve(curve.steps, curve.values / spec.unit), line)
     notes = ["mean and range"] if any(len(curve.steps) > _MOST_POINTS for _, curve in curves) else []
+    notes += _mark_best(axes, runs, metric, spec.unit)
     values = np.concatenate([curve.values for _, curve in curves])
     if spec.starts_at_zero:
         axes.set_ylim(0, max(values.max(), 0) / spec.unit * 1.08 or 1)
@@ -102,8 +106,8 @@ def _chart(runs: Sequence[History], metric: str, number: int) -> Chart:
         notes.append("log scale")
     elif 0 < np.ptp(values) < (margin := _LEAST_SPAN * abs(values[0])):
         axes.set_ylim(values.min() - margin, values.max() + margin)
-    last = max(run.step for run in runs)
-    axes.set_xlim(0, last * 1.03)
+    last = max(1, *(run.step for run in runs))
+    axes.set_xlim(-0.02 * last, 1.03 * last)  # with room for the markers of the first and the last evaluation
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
@@ -119,6 +123,20 @@ def _draw(axes: Axes, curve: Curve, line: LineStyle) -> None:
         axes.fill_between(steps, least, most, color=line.colour, alpha=0.2, linewidth=0.5)
     marker = "o" if len(steps) <= _MOST_MARKERS else ""
     axes.plot(steps, values, color=line.colour, linestyle=line.dashes, linewidth=1.3, marker=marker, markersize=3)
+
+
+def _mark_best(axes: Axes, runs: Sequence[History], metric: str, unit: float) -> list[str]:
+    """Rings the evaluation that each run's `best/` is from. Returns a note on that."""
+    marked = []
+    for index, run in enumerate(runs):
+        if run.best and metric.startswith("eval_") and (curve := run.curves.get(metric)):
+            for value in curve.values[curve.steps == run.best.step]:
+                colour = LineStyle.of(index).colour
+                axes.plot(
+                    run.best.step, value / unit, "o", color=colour, fillstyle="none", markersize=10, clip_on=False
+                )
+                marked.append(f"{run.best.step:,}")
+    return [f"\N{WHITE CIRCLE} best model, step {', '.join(marked)}"] if marked else []
 
 
 def _tick(value: float) -> str:

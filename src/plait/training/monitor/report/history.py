@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -14,14 +15,24 @@ from plait.config.layout import Layout
 from plait.errors import Refusal, first_line, list_some
 from plait.training.monitor.metrics import curve_values, read_metrics
 from plait.training.monitor.redaction import redact_message, redact_recipe
-from plait.training.monitor.report.samples import Sample, read_samples
+from plait.training.monitor.samples import PromptSamples, Sample, read_rollouts
 from plait.training.recipes import read_recipe
 from plait.training.run.folder import RunFolder
+
+_EVALUATIONS_SHOWN, _SAMPLES_SHOWN = 6, 12
 
 
 class Curve(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
+
+
+class Best(NamedTuple):
+    """The evaluation that `best/` was chosen by."""
+
+    metric: str
+    step: int
+    value: float
 
 
 class SettingValue(NamedTuple):
@@ -40,7 +51,10 @@ class History:
     reason: str | None = None
     """The redacted reason why the run has ended."""
     curves: dict[str, Curve] = field(default_factory=dict)
-    samples: list[Sample] = field(default_factory=list)
+    best: Best | None = None
+    rollouts: list[Sample] = field(default_factory=list)
+    samples: dict[tuple[int | None, str], list[Sample]] = field(default_factory=dict)
+    """Some completions of `train.sample_prompts` over time, by their prompt's number and text."""
     step: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
@@ -52,7 +66,12 @@ class History:
         history = cls(name, folder.read_status())
         recipe = history._read_recipe(folder.recipe)
         history._read_metrics(folder.metrics, folder.read_baseline())
-        history.samples = read_samples(folder.samples, recipe) if recipe else []
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            record = folder.read_best()
+            history.best = Best(str(record["metric"]), int(record["step"]), float(record["value"]))
+        if recipe:
+            history.rollouts = read_rollouts(folder.samples, recipe)
+            history._read_samples(PromptSamples(folder.samples, recipe))
         return history
 
     def last(self, metric: str) -> float | None:
@@ -63,6 +82,24 @@ class History:
 
     def most(self, metric: str) -> float | None:
         return float(self.curves[metric].values.max()) if metric in self.curves else None
+
+    def mean_over_time(self, metric: str) -> float | None:
+        """Weighs each step by its seconds."""
+        if metric not in self.curves or "seconds" not in self.curves:
+            return None
+        own, seconds = self.curves[metric], self.curves["seconds"]
+        _, in_own, in_seconds = np.intersect1d(own.steps, seconds.steps, return_indices=True)
+        weights = seconds.values[in_seconds]
+        return float(own.values[in_own] @ weights / weights.sum()) if weights.sum() > 0 else None
+
+    def _read_samples(self, samples: PromptSamples) -> None:
+        """Takes evaluations that lie evenly between the first and the last, and the best."""
+        if not (steps := samples.steps()):
+            return
+        shown = {steps[round(index)] for index in np.linspace(0, len(steps) - 1, _EVALUATIONS_SHOWN)}
+        for step in sorted(shown | ({self.best.step} if self.best else set())):
+            for sample in samples.of(step, _SAMPLES_SHOWN):
+                self.samples.setdefault((sample.number, sample.prompt), []).append(sample)
 
     def _read_recipe(self, file: Path) -> dict[str, Any] | None:
         try:

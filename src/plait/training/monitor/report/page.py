@@ -22,6 +22,7 @@ from plait.training.run.folder import RunFolder, replace_file
 log = logging.getLogger("plait")
 
 _LONGEST_VALUE = 2000
+_SCORES = ("loss", "eval_loss", "eval_accuracy", "reward")
 
 
 class _SettingRow(NamedTuple):
@@ -107,7 +108,9 @@ def _page(runs: list[History]) -> str:
     return environment.get_template("page.html").render(
         runs=runs,
         line_styles=[LineStyle.of(index) for index in range(len(runs))],
-        scores=[name for name in ("loss", "eval_loss", "reward") if any(name in run.curves for run in runs)],
+        scores=[name for name in _SCORES if any(name in run.curves for run in runs)],
+        has_best=any(run.best for run in runs),
+        has_mfu=any("mfu" in run.curves for run in runs),
         charts=draw_charts(runs),
         diagrams=diagrams,
         compared=compared,

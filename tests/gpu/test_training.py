@@ -93,7 +93,7 @@ def test_the_command_trains_resumes_evaluates_and_exports(gpt2_folder, tmp_path)
         return done.stdout
 
     settings = small_run(gpt2_folder, tmp_path) | {"train.device": "cuda", "layout.data": 2, "output.save_every": 2}
-    settings["data.eval"] = settings["data.train"]
+    settings |= {"data.eval": [settings["data.train"]] * 2, "output.best": "eval_loss/rows_2"}
     for name, text in TORCHAO.items():
         (file := tmp_path / "site" / name).parent.mkdir(parents=True)
         file.write_text(text)
@@ -105,6 +105,7 @@ def test_the_command_trains_resumes_evaluates_and_exports(gpt2_folder, tmp_path)
     metrics = metrics_of(tmp_path / "run")
     assert [line["step"] for line in metrics] == list(range(1, 9))
     assert json.loads(run("eval", tmp_path / "run", "--json"))["loss"] == pytest.approx(metrics[-1]["eval_loss"], 0.02)
+    assert json.loads((tmp_path / "run/best/best.json").read_text())["value"] == metrics[-1]["eval_loss/rows_2"]
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), *HALF_PRECISIONS])

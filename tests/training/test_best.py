@@ -18,8 +18,8 @@ from plait.training.recipes import read_recipe
 from plait.training.run import best
 from plait.training.run.checkpoints import CheckpointManager
 from tests.support.marks import sweep_except
-from tests.support.objectives import run_of
-from tests.support.parity import assert_bit_equal, logged_warnings
+from tests.support.objectives import PREFERENCES, run_of, write_rows
+from tests.support.parity import assert_bit_equal, logged_warnings, on_ranks
 from tests.support.preferences import settings_of
 from tests.support.runs import command, deterministic_metrics, metrics_of, small_run, status_of
 
@@ -232,3 +232,14 @@ def test_an_adapter_in_best_loads_evaluates_and_generates(gpt2_folder, tmp_path)
     prompt = AutoTokenizer.from_pretrained(run / "best")("the cat", return_tensors="pt")
     stock = AutoPeftModelForCausalLM.from_pretrained(run / "best").generate(**prompt, max_new_tokens=4)
     assert stock[0, prompt.input_ids.shape[1] :].tolist() == tokens
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", [{"data": 2, "zero": 3}, {"tensor": 2}, {"pipeline": 2}, {"context": 2}], ids=str)
+def test_every_layout_keeps_the_same_model_and_gives_sources_the_same_losses(layout, gpt2_folder, tmp_path):
+    settings = run_of("dpo", gpt2_folder, tmp_path) | {"train.eval_every": 1, "output.best": "eval_loss/lone"}
+    settings["data.eval"] = [write_rows(tmp_path / "lone.jsonl", PREFERENCES[:1]), settings["data.train"]]
+    alone = plait.train(settings)
+    spread = on_ranks(2, plait.train, settings | {"layout": layout, "output.dir": str(tmp_path / "spread")})
+    assert deterministic_metrics(spread) == [pytest.approx(line, abs=1e-9) for line in deterministic_metrics(alone)]
+    torch.testing.assert_close(weights(spread / "best"), weights(alone / "best"), rtol=0, atol=1e-9)

@@ -159,7 +159,7 @@ async def later(metrics): ...
         (print, "takes a list"),
         ([Diary], r"Pass an instance: Diary\(\)"),
         ([TrainerCallback()], "Derive it from plait.Callback"),
-        ([Misspelt()], "on_step_end would never be called. The hooks are on_start, on_step,"),
+        ([Misspelt()], "on_step_end would never be called. The hooks are on_start, on_baseline,"),
         ([TooFew()], r"TooFew.on_end is called with \(run, status\)"),
         ([lambda step, metrics: None], r"called with \(metrics\)"),
         ([later], "later is async"),

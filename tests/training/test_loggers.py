@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import plait
 from plait.training.monitor.tensorboard_logger import TensorBoardLogger
+from plait.training.run.folder import RunFolder
 from tests.support.runs import as_arguments, as_if_killed, command, metrics_of, small_run, status_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("logging_as_it_was")]
@@ -30,7 +31,8 @@ def curve(board, tag="train/loss"):
 
 
 def recorded(run, metric="loss"):
-    return [(line["step"], pytest.approx(line[metric])) for line in metrics_of(run) if metric in line]
+    lines = [RunFolder(run).read_baseline(), *metrics_of(run)]
+    return [(line["step"], pytest.approx(line[metric])) for line in lines if metric in line]
 
 
 def test_tensorboard_gets_each_step_once_from_several_ranks(settings):
@@ -120,22 +122,24 @@ def wandb_records(file):
         place += -place % 2**15 if -place % 2**15 < 7 else 0
 
 
-def wandb_losses(run):
+def wandb_losses(run, name="train/loss"):
     """By the id of the W&B run, in the order in which they were begun."""
     curves = {}
     for file in sorted(run.glob("wandb/offline-run-*/*.wandb"), key=lambda file: file.stat().st_mtime_ns):
         for record in wandb_records(file):
-            if row := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}:
-                curves.setdefault(file.stem, []).append((row["_step"], row["train/loss"]))
+            row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+            if name in row:
+                curves.setdefault(file.stem, []).append((row["_step"], row[name]))
     return list(curves.values())
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.sweep)])
 def test_wandb_continues_one_run_without_doubled_steps(settings, tmp_path, offline, ranks):
-    settings |= {"output.loggers": "wandb", "optimizer.schedule": "constant", "layout.data": ranks}
+    settings |= {"output.loggers": "wandb", "optimizer.schedule": "constant", "layout.data": ranks, "data.eval": 0.2}
     run = as_if_killed(plait.train(settings), tmp_path / "killed", 2)
     plait.train(settings | {"output.dir": run, "train.steps": 8})
     assert wandb_losses(run) == [recorded(run)]
+    assert [step for step, _ in wandb_losses(run, "eval/loss")[0]] == [0, 6, 8]
     assert b"constant" in next(run.glob("wandb/offline-run-*/*.wandb")).read_bytes()
 
 

@@ -302,6 +302,7 @@ def test_a_reward_that_wants_an_unknown_column_is_refused_at_once(gpt2_folder, t
 def test_no_step_is_lost_to_a_reward_that_fails(fails_on, gpt2_folder, tmp_path):
     whole, broken = (run_of("ppo", gpt2_folder, tmp_path / name) | {"generate.temperature": 2} for name in "ab")
     broken["data.eval"], reward = broken["data.train"], tmp_path / "b/reward.py"
+    broken["train.eval_on_start"] = False
     reward.write_text(REWARD.replace("    rewards = ", f"    assert len(prompts) != {fails_on}\n    rewards = "))
     with pytest.raises(plait.PlaitError, match="No row fails when it is tried alone"):
         plait.train(broken)

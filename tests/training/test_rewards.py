@@ -215,6 +215,7 @@ def test_each_reward_is_logged_in_training_and_evaluation(objective, gpt2_folder
     rewards = [settings[f"{objective}.reward"], {"name": f"{file}:near", "weight": 0}, f"{file}:never"]
     rewards.append({"name": "soft_overlong", "max_completion_len": 6, "soft_punish_cache": 6})
     settings |= {f"{objective}.reward": rewards, "data.eval": data, "data.shuffle": False}
+    settings["train.eval_on_start"] = False
     result = command("train", *as_arguments(settings))
     assert result.exit_code == 0, result.stderr
     (metrics,), (trained, *evaluated) = metrics_of(run := tmp_path / "run"), rollouts_in(tmp_path)

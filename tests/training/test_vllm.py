@@ -296,7 +296,7 @@ def test_options_evaluations_and_skipped_steps_in_ppo(server, tmp_path):
     run = plait.train(settings | {"rollout.folder": str(tmp_path / "shared")})
     asked = [(transfers, request) for transfers, request in server.requests[1:] if request.top_k]
     evaluated = tokenizer_of(server).encode("on the")
-    assert [transfers for transfers, request in asked if request.prompt == evaluated] == [2, 2, 3, 4]
+    assert [transfers for transfers, request in asked if request.prompt == evaluated] == [1, 2, 2, 3, 4]
     assert [transfers for transfers, request in asked if request.prompt != evaluated] == [1, 1, 2, 2, 2, 2]
     assert_bit_equal(server.weights, load_file(run / "model/model.safetensors"))
     wanted = {"top_k": 9, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.5, "min_tokens": 2, "temperature": 1}

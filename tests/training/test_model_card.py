@@ -45,7 +45,7 @@ def test_every_export_has_a_card_whose_recipe_repeats_the_run(gpt2_folder, tmp_p
         assert str(tmp_path.parent) not in card.content
 
     results, recipe = blocks_of(run / "model")
-    assert results == {"loss": pytest.approx(metrics_of(run)[-1]["loss"], rel=1e-4)}
+    assert results == {name: pytest.approx(metrics_of(run)[-1][name], rel=1e-4) for name in ("loss", "accuracy")}
     assert recipe["data"]["train"] == "rows.jsonl"
     paths = {key: settings[key] for key in ("model.name", "data.train")} | {"output.dir": tmp_path / "again"}
     assert metrics_of(plait.train(recipe | paths))[-1]["loss"] == metrics_of(run)[-1]["loss"]

@@ -323,6 +323,7 @@ def _carry_hub(draft: RecipeDraft, config: ForeignConfig) -> None:
         private = config.read(bool, "hub_private_repo")
         draft.set("output.hub", name.value, switch, name)
         draft.set("output.hub_public", private.value is False, private)
+        draft.set("output.hub_best", "output.best" in draft.settings or None)  # transformers uploads the loaded model
         draft.notes.append("The run uploads its model, privately unless output.hub_public. output.hub=null stops that.")
     elif switch.value:
         draft.notes.append("The config names no owner for its upload. To upload, set output.hub=OWNER/NAME.")

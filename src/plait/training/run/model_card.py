@@ -23,7 +23,8 @@ _MARKER = "<!-- plait writes this card again with each export. Remove this line 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WITHOUT_BASE = (
     "The base model is a folder on the machine that has trained this. Elsewhere, load that model first, resize its "
-    "embeddings if this tokenizer has more tokens, and then load the adapter with `PeftModel.from_pretrained(model, folder)`."
+    "embeddings if this tokenizer has more tokens, and then load the adapter with "
+    "`PeftModel.from_pretrained(model, folder)`."
 )
 _RESULTS = ("loss", "accuracy", "reward")
 

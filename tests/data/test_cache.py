@@ -154,7 +154,7 @@ def test_kept_tokens_are_not_used_for_other_rows(read, tmp_path, tokenized):
 def test_a_signal_ends_the_workers_within_seconds_and_keeps_their_tokens(gpt2_folder, tmp_path, home, number):
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": f"the cat {n} sat on the mat " * 20} for n in range(200_000)])
     code = (
-        "from plait.data import workers; workers.SECONDS_ALONE = 0; workers._worker_count = lambda: 2\n"
+        "from plait.data import workers; workers.SECONDS_ALONE = 0; workers.worker_count = lambda: 2\n"
         f"import plait; plait.train({{'model.name': '{gpt2_folder}', 'data.train': '{rows}', "
         f"'train.device': 'cpu', 'output.dir': '{tmp_path}/run'}})"
     )

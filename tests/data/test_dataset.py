@@ -265,7 +265,7 @@ def test_worker_processes_give_the_same_rows_and_errors(read, tmp_path, monkeypa
     alone = dataset_rows(read(rows))
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
-    monkeypatch.setattr(workers, "_worker_count", lambda: 2)
+    monkeypatch.setattr(workers, "worker_count", lambda: 2)
     assert dataset_rows(read(rows)) == alone
     with pytest.raises(plait.Refusal, match="line 4001: the row has 'x'"):
         read([*rows, {"x": 1}])

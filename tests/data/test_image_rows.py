@@ -499,7 +499,7 @@ def test_workers_give_the_same_rows(read, tmp_path, monkeypatch):
     alone = read(rows).fingerprint()
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
-    monkeypatch.setattr(workers, "_worker_count", lambda: 2)
+    monkeypatch.setattr(workers, "worker_count", lambda: 2)
     assert read(rows).fingerprint() == alone
 
 

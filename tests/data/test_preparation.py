@@ -90,7 +90,7 @@ class Corpus:
             rank = dist.get_rank()
             os.environ["LOCAL_RANK"] = str(local_ranks[rank] if local_ranks else 0)
             with (
-                patch.object(workers, "_worker_count", lambda: 1),
+                patch.object(workers, "worker_count", lambda: 1),
                 patch.object(job_stores, "_BYTES_AT_ONCE", 4000),
                 patch.object(source, "_LARGEST_HASHED", 0),
             ):
@@ -201,15 +201,15 @@ def test_tokenizing_goes_on_after_a_machine_is_killed(corpus, victim):
 
 @pytest.mark.slow
 def test_worker_processes_transform_too(corpus, monkeypatch):
-    def start_and_wait(self):
-        start(self)
-        self._has_started.result()
+    def start_and_wait(self, *arguments):
+        start(self, *arguments)
+        self.has_started.result()
 
     corpus.edit(RANDOM)
-    wanted, start = corpus.alone(), workers.Workers._start
+    wanted, start = corpus.alone(), workers.Pool.__init__
     monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
-    monkeypatch.setattr(workers, "_worker_count", lambda: 2)
-    monkeypatch.setattr(workers.Workers, "_start", start_and_wait)
+    monkeypatch.setattr(workers, "worker_count", lambda: 2)
+    monkeypatch.setattr(workers.Pool, "__init__", start_and_wait)
     rows, _, tokenized = corpus.read("cache")
     calls = corpus.calls()
     assert (rows.fingerprint(), tokenized, rows_of(calls)) == (wanted, [], list(range(ROWS)))

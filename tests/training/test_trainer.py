@@ -15,6 +15,7 @@ import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import plait
+from plait.data.feed import StoredFeed
 from plait.training.callbacks import user_callbacks
 from plait.training.evaluator import Evaluator
 from plait.training.monitor.tensorboard_logger import TensorBoardLogger
@@ -62,8 +63,9 @@ def train(folder, *callbacks, **settings):
     eval_rows = StubRows() if recipe.train.eval_every else None
     with user_callbacks(callbacks) as forwarders, StopRequest.after(None) as stop:
         evaluator = Evaluator(objective := StubObjective(), recipe, eval_rows)
+        feed = StoredFeed(StubRows(), 2, False, 0)
         return Trainer(
-            objective, recipe, StubRows(), evaluator, state, StepState(), forwarders, stop, Mock(of_step=float)
+            objective, recipe, feed, evaluator, state, StepState(), forwarders, stop, Mock(of_step=float)
         ).run()
 
 

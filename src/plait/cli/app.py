@@ -25,6 +25,7 @@ from plait.training.api import (
     start_generation,
     start_preparation,
     start_preview,
+    start_stream_check,
     start_training,
 )
 from plait.training.recipes import read_recipe
@@ -156,7 +157,10 @@ def prepare(arguments: Arguments = None) -> None:
     For example: plait prepare recipe.yaml
     """
     with _errors_as_exit_codes():
-        start_preparation(read_recipe(*_split_arguments(arguments)), is_strict=True)
+        if (recipe := read_recipe(*_split_arguments(arguments))).data.streaming:
+            start_stream_check(recipe)
+        else:
+            start_preparation(recipe, is_strict=True)
 
 
 @app.command(short_help="List the token cache, or clear it.")

@@ -210,6 +210,8 @@ class DataSection(Section):
     targets: Targets = setting("replies", "all")
     join_texts: bool = setting(True, "false")
     shuffle: bool = setting(True, "false")
+    streaming: bool = setting(False, "true")
+    skip_bad_rows: bool = setting(False, "true")
     image_processor: dict[str, JsonValue] = setting({}, "{max_pixels: 401408}")
     date: Day | None = setting(None, "2026-01-31")
 

@@ -11,7 +11,7 @@ _FREE_SECTIONS = ("layout", "output", "rollout")
 _FREE_KEYS = (
     *("train.steps", "train.epochs", "train.time_limit", "train.hang_timeout", "train.eval_every", "train.device"),
     *("train.profile", "train.skip_steps", "train.accept_changes", "optimizer.reschedule", "data.eval"),
-    *("train.eval_on_start", "train.sample_prompts", "train.patience", "train.callbacks"),
+    *("train.eval_on_start", "train.sample_prompts", "train.patience", "train.callbacks", "data.skip_bad_rows"),
 )
 MAY_CHANGE = (*(f"{section}.*" for section in _FREE_SECTIONS), *_FREE_KEYS)
 

@@ -23,6 +23,7 @@ from plait.config.recipe import (
     unused_sections,
 )
 from plait.config.reward_options import BUILT_IN_REWARDS
+from plait.config.values import parse_epochs
 from plait.errors import Refusal, is_misspelt, without_secrets
 
 log = logging.getLogger("plait")
@@ -171,6 +172,7 @@ def _check_consistency(recipe: Recipe) -> None:
     recipe.layout.as_layout()
     _check_optimizer(recipe.optimizer)
     _check_rollout(recipe.rollout)
+    _check_streaming(recipe)
     for key in {"local", "return_dict_in_generate", "seed"} & recipe.generate.model_dump().keys():
         raise Refusal(f"generate.{key} is not a key of a recipe. {'Set train.seed' if key == 'seed' else 'Drop it'}.")
     if isinstance(settings := recipe.objective_settings, RewardedSection) and not (
@@ -178,6 +180,32 @@ def _check_consistency(recipe: Recipe) -> None:
     ):
         name = recipe.train.objective
         raise Refusal(f"{name}.reward is required. Set it to a classifier's name or folder, or FILE.py:FUNCTION.")
+
+
+def _check_streaming(recipe: Recipe) -> None:
+    """Refuses what would take a pass over all rows."""
+    data, output = recipe.data, recipe.output
+    if not data.streaming:
+        if data.skip_bad_rows:
+            raise Refusal(
+                "data.skip_bad_rows is for data.streaming=true. Without that, a bad row is refused before the first "
+                "step: mend it, or drop it with data.transform."
+            )
+        return
+    if isinstance(data.eval, float):
+        raise Refusal(
+            f"data.eval={data.eval:g} holds out rows that are chosen among all, which data.streaming doesn't read "
+            "beforehand. Move some rows into a file of their own, and set data.eval to that."
+        )
+    for source in (source for source in data.train if "[" in (source.split or "")):
+        raise Refusal(
+            f"data.train has the slice {source.split}, but data.streaming doesn't count rows. Leave the slice out, "
+            "since train.steps says how much is read, or set data.streaming=false."
+        )
+    intervals = {"train.eval_every": recipe.train.eval_every, "output.save_every": output.save_every}
+    for key, every in (intervals | {"output.export_every": output.export_every}).items():
+        if parse_epochs(every):
+            raise Refusal(f"{key} is in epochs, whose length data.streaming doesn't know. Give a number of steps.")
 
 
 def _check_rollout(settings: RolloutSection) -> None:

@@ -209,7 +209,7 @@ class Dataset:
 
     def _epoch_order(self, epoch: int, seed: int | None) -> np.ndarray:
         def one_pass(size: int, *key: int) -> np.ndarray:
-            return np.arange(size) if seed is None else _shuffled(size, seed, *key)
+            return np.arange(size) if seed is None else shuffled(size, seed, *key)
 
         if not self._is_weighted:
             return one_pass(len(self), epoch)
@@ -303,5 +303,5 @@ def _read_prompt(store: TokenStore, number: int, blank: dict[str, None]) -> Prom
     return Prompt(**note | {"columns": blank | note["columns"] | names}, images=images)
 
 
-def _shuffled(size: int, *key: int) -> np.ndarray:
+def shuffled(size: int, *key: int) -> np.ndarray:
     return np.random.RandomState(seeds.derive("rows", *key) % 2**32).permutation(size)

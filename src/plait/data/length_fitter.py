@@ -111,6 +111,18 @@ class LengthFitter:
         if self._rest_length > 1:
             self._add_block(np.concatenate(self._rest, 1))
 
+    def tell(self) -> dict[str, Any]:
+        """Return what waits for later items as plain values, from which a resumed stream goes on."""
+        columns = [_without_text(own) for own in self._rest_documents]
+        rest = np.concatenate(self._rest, 1).tolist() if self._rest_length else []
+        return {"rest": rest, "place": self._rest_place, "columns": columns, "last_place": self._last_place}
+
+    def restore(self, told: dict[str, Any]) -> None:
+        self._rest = [np.array(told["rest"], "<i4")] if told["rest"] else []
+        self._rest_length, self._rest_place = sum(own.shape[1] for own in self._rest), told["place"]
+        self._rest_documents = [TokenizedItem("", [], True, None, columns=own) for own in told["columns"]]
+        self._last_place = told["last_place"]
+
     def _add_block(self, block: np.ndarray) -> None:
         self._writer.add([block], block.shape[1], self._rest_place)
         if self._rest_documents:
@@ -175,13 +187,15 @@ class LengthFitter:
             )
 
 
+def _without_text(document: TokenizedItem) -> dict[str, Any]:
+    return {key: value for key, value in (document.columns or {}).items() if key != document.tokenized_column}
+
+
 def _columns_of_block(documents: Sequence[TokenizedItem], length: int) -> dict[str, Any]:
     """Joined documents give a list for each column. Only a whole document keeps its text, or each block would."""
     first = documents[0]
     if not first.is_joined and first.rows[0].shape[1] == length:
         return first.columns or {}
-    rows = [
-        {key: value for key, value in (own.columns or {}).items() if key != own.tokenized_column} for own in documents
-    ]
+    rows = list(map(_without_text, documents))
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names} if first.is_joined else rows[0]

@@ -75,15 +75,40 @@ def map_in_order(machines: Sequence[Machine], tasks: Iterable[T]) -> Iterator[tu
         yield from finished()
 
 
+class Pool:
+    """Processes that each have a copy of `function`. They end with this one, however that ends."""
+
+    def __init__(self, function: Callable[[Any], Any], count: int) -> None:
+        import loky
+
+        # As bytes, or the start of each worker would wait for the imports of the one before.
+        arguments = cloudpickle.dumps(function), os.getpid()
+        self._executor = loky.ProcessPoolExecutor(
+            count, initializer=_init_worker, initargs=arguments, env={"TOKENIZERS_PARALLELISM": "0"}
+        )
+        self.has_started: Future[int] = self._executor.submit(int)
+
+    def submit(self, task: Any) -> Future[Any]:
+        future = Future[Any]()
+        try:
+            future = self._executor.submit(_run_task, task)
+        except BrokenExecutor as error:
+            future.set_exception(error)
+        return future
+
+    def close(self) -> None:
+        self._executor.shutdown(kill_workers=True)
+
+
 class Workers:
     """This machine's cores. Tasks run in the calling thread until worker processes have started."""
 
     def __init__(self, function: Callable[[Any], Any], is_threaded: bool) -> None:
         """A function that `is_threaded` loses less by running alone."""
-        self._function, self._count = function, _worker_count()
+        self._function, self._count = function, worker_count()
         self._seconds_alone = SECONDS_ALONE if is_threaded else SECONDS_ALONE / 10
         self._began: float | None = None
-        self._pool: Any = None
+        self._pool: Pool | None = None
 
     @property
     def capacity(self) -> int:
@@ -92,26 +117,12 @@ class Workers:
     def submit(self, task: Any) -> Future[Any]:
         self._began = self._began or time.monotonic()
         if self._pool is None and self._count > 1 and time.monotonic() - self._began >= self._seconds_alone:
-            self._start()
+            self._pool = Pool(self._function, self._count)
+        if self._pool and self._pool.has_started.done():
+            return self._pool.submit(task)
         future = Future[Any]()
-        if self._pool is None or not self._has_started.done():
-            future.set_result(self._function(task))
-            return future
-        try:
-            future = self._pool.submit(_run_task, task)
-        except BrokenExecutor as error:
-            future.set_exception(error)
+        future.set_result(self._function(task))
         return future
-
-    def _start(self) -> None:
-        import loky
-
-        # As bytes, or the start of each worker would wait for the imports of the one before.
-        arguments = cloudpickle.dumps(self._function), os.getpid()
-        self._pool = loky.ProcessPoolExecutor(
-            self._count, initializer=_init_worker, initargs=arguments, env={"TOKENIZERS_PARALLELISM": "0"}
-        )
-        self._has_started: Future[int] = self._pool.submit(int)
 
     def __enter__(self) -> Self:
         return self
@@ -119,10 +130,10 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._count = 1
         if self._pool:
-            self._pool.shutdown(kill_workers=True)
+            self._pool.close()
 
 
-def _worker_count() -> int:
+def worker_count() -> int:
     import loky
 
     return max(1, int(min(loky.cpu_count(), host_memory().available // _BYTES_PER_WORKER)))

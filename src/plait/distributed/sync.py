@@ -86,6 +86,24 @@ def run_on_rank0(call: str, work: Callable[[], T]) -> T:
     return result
 
 
+@waits(Waits.FOR_RANK0)
+def broadcast_bytes(call: str, work: Callable[[], bytes]) -> bytes | memoryview:
+    """Like `run_on_rank0`, for a large result. An all-gather would take its size from every rank."""
+    if dist.get_world_size() == 1:
+        return work()
+    content = bytearray()
+
+    def size() -> list[int]:
+        content.extend(b"" if dist.get_rank() else work())
+        return [len(content)]
+
+    (length,) = all_gather_floats(call, size)[0]
+    content = content or bytearray(int(length))
+    with reporting_lost_ranks():
+        dist.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0)
+    return memoryview(content)
+
+
 def run_on_all(call: str, work: Callable[[], T]) -> T:
     """Run `work` on every rank. Each keeps its own result, but all share an error."""
     results: list[T] = []

@@ -15,10 +15,11 @@ from plait.models.source import WeightLoader
 from plait.resolve.memory.workload import Workload
 from plait.resolve.model import ModelSpec
 from plait.resolve.resolve import DeviceSpec, Resolver
-from plait.training.inputs import Inputs, make_model_ref
+from plait.training.inputs import make_model_ref
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.param_groups import refuse_idle_patterns, trained_names
 from plait.training.sample_prompts import SamplePrompts
+from plait.training.streamed_inputs import inputs_for
 from plait.training.workload import make_workload
 
 log = logging.getLogger("plait")
@@ -28,7 +29,7 @@ class DryRun:
     """`plait plan` and `plait check` both start from it. Its spec lacks the plan's function, which each loads."""
 
     def __init__(self, recipe: Recipe, objective: ObjectiveFactory) -> None:
-        self.inputs, self._recipe, self._traits = Inputs(recipe), recipe, objective.traits
+        self.inputs, self._recipe, self._traits = inputs_for(recipe), recipe, objective.traits
         self.unread_reason: str | None = None
         """Why the data couldn't be sampled. A recipe is often planned far from its data."""
         try:

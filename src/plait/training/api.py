@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from plait.config.recipe import ModelSection, Recipe
 from plait.config.validation import refuse_idle_settings
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from plait.config.data_formats import Reading
     from plait.data.dataset import Dataset
     from plait.training.inputs import Inputs
+    from plait.training.streamed_inputs import StreamedInputs
 
 
 log = logging.getLogger("plait")
@@ -69,6 +70,8 @@ def start_training(
         _run_on_rank0(partial(hub.upload, recipe.output, folder, None), recipe, init_process)
         return folder.path, None
     check_installed(recipe)
+    if recipe.data.streaming and not recipe.train.steps:
+        raise Refusal("data.streaming doesn't know how long an epoch is. Set train.steps, such as train.steps=1000.")
     recipe.optimizer.spec.check_installed(recipe.optimizer.name)
     resume.read_data(recipe, _check_sources)
     check_best(recipe)
@@ -136,6 +139,12 @@ def start_preparation(recipe: Recipe, is_strict: bool) -> "tuple[Dataset, Any]":
     return _with_inputs(recipe, is_strict, lambda inputs, reading: (inputs.rows(*reading)[0], inputs.tokenizer))
 
 
+def start_stream_check(recipe: Recipe) -> None:
+    """Does for a streamed run what can be done beforehand: tokenizes `data.eval`, and checks the first other rows."""
+    _with_inputs(recipe, True, lambda inputs, reading: cast("StreamedInputs", inputs).stream(reading))
+    log.info("With data.streaming, the run tokenizes data.train as it goes, so only its first rows were checked.")
+
+
 def start_preview(recipe: Recipe, count: int) -> "tuple[Dataset, bool, Any]":
     """Tokenizes the first `count` rows of each source. Returns them, whether they are all, and the tokenizer."""
     return _with_inputs(recipe, False, lambda inputs, reading: (*inputs.first_rows(count, *reading), inputs.tokenizer))
@@ -145,10 +154,10 @@ def _with_inputs(recipe: Recipe, is_strict: bool, read: "Callable[[Inputs, Readi
     def open_and_read(recipe: Recipe) -> T:
         _check_sources(recipe)
         from plait.distributed import job
-        from plait.training.inputs import Inputs
+        from plait.training.streamed_inputs import inputs_for
 
         job.join("cpu")
-        return read(Inputs(recipe, is_strict, reads_images), ObjectiveFactory(recipe).reading)
+        return read(inputs_for(recipe, is_strict, reads_images), ObjectiveFactory(recipe).reading)
 
     reads_images = resume.reads_images(recipe, is_training=False)
     return resume.read_data(recipe, open_and_read, is_training=False)[1]

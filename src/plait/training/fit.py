@@ -8,6 +8,9 @@ from pathlib import Path
 from plait.config.recipe import Recipe
 from plait.config.values import is_code_reference
 from plait.data.dataset import Dataset
+from plait.data.feed import Feed, StoredFeed
+from plait.data.streaming.opening import Resumption
+from plait.data.streaming.stream import Stream, StreamFeed
 from plait.distributed import job
 from plait.distributed.sync import reporting_lost_ranks, run_on_all, run_on_rank0
 from plait.training.callbacks import Callback
@@ -31,6 +34,7 @@ from plait.training.run.provenance import (
 from plait.training.run.stopping import CALLBACK, CTRL_C, TIME_LIMIT, StopRequest
 from plait.training.setup import Setup
 from plait.training.state import TrainerState
+from plait.training.streamed_inputs import StreamedInputs, inputs_for
 from plait.training.tokenizer import keep_named_template
 from plait.training.trainer import Trainer
 
@@ -46,21 +50,22 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         code = run_on_rank0("train", lambda: digest_code(recipe))
         run_on_all("train", lambda: changes.compare(code, saved.get("digests", {})))
 
-        # Tokenize the data, which gives the run's length.
+        # Tokenize the data, which gives the run's length, or open its stream.
         factory = ObjectiveFactory(recipe)
-        read = partial(_read_data, factory, resume.reads_images(recipe))
+        read = partial(_read_data, factory, resume.reads_images(recipe), resume.of_stream(saved, changes))
         recipe, (inputs, rows, eval_rows) = resume.read_data(recipe, read)
         if recipe.train.chooses_batch_size:
             recipe.train.fit_batch_size(rows.mean_tokens())
+        feed = lock.enter_context(closing(_feed_of(rows, recipe, saved.get("step", 0))))
         if saved:
             run_on_all("train", lambda: resume.check_checkpoint(saved, recipe, rows, inputs.config, changes))
-            state = run_on_all("train", lambda: TrainerState.resumed(saved, recipe, rows, inputs.config))
+            state = run_on_all("train", lambda: TrainerState.resumed(saved, recipe, feed, inputs.config))
         else:
-            state = TrainerState.new(recipe, rows, inputs.config)
+            state = TrainerState.new(recipe, feed, inputs.config)
 
         # Build the models, and load the checkpoint into them.
         setup = Setup(recipe, inputs, factory.traits, trains=True)
-        setup.train_rows = rows
+        setup.feed = feed
         if recipe.rollout.server:
             from plait.training.rl.vllm.server import Server  # other runs needn't import an HTTP client
 
@@ -72,7 +77,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
         engine = objective.engine
         weights = run_on_rank0("train", lambda: digest_weights(setup.other_models))
         weights |= run_on_rank0("train", lambda: digest_processor(inputs.processor.files)) if inputs.has_images else {}
-        weights |= digest_columns(rows)
+        weights |= digest_columns(rows) if isinstance(rows, Dataset) else {}
         run_on_all("train", lambda: changes.compare(weights, state.digests))
         if saved:
             if state.first_weights != setup.reference_digest:
@@ -104,7 +109,7 @@ def fit(recipe: Recipe, callbacks: Sequence[Callback], stop: StopRequest) -> Pat
                 trainer = Trainer(
                     objective,
                     recipe,
-                    rows,
+                    feed,
                     evaluator,
                     state,
                     setup.step_state,
@@ -129,6 +134,16 @@ def _end(folder: RunFolder, state: TrainerState, stop_reason: str | None) -> Non
     run_on_rank0("train", lambda: lifecycle.end_run(folder, state, stop_reason))
 
 
-def _read_data(factory: ObjectiveFactory, reads_images: bool, recipe: Recipe) -> tuple[Inputs, Dataset, Dataset | None]:
-    inputs = run_on_all("train", lambda: Inputs(recipe, reads_images=reads_images))
+def _read_data(
+    factory: ObjectiveFactory, reads_images: bool, resumption: Resumption | None, recipe: Recipe
+) -> tuple[Inputs, Dataset | Stream, Dataset | None]:
+    inputs = run_on_all("train", lambda: inputs_for(recipe, reads_images=reads_images))
+    if isinstance(inputs, StreamedInputs):
+        return inputs, *inputs.stream(factory.reading, resumption)
     return inputs, *inputs.rows(*factory.reading)
+
+
+def _feed_of(rows: Dataset | Stream, recipe: Recipe, done: int) -> Feed:
+    if isinstance(rows, Stream):
+        return StreamFeed(rows, recipe.train.batch_size, done, str(recipe.output.dir))
+    return StoredFeed(rows, recipe.train.batch_size, recipe.data.shuffle, recipe.train.seed)

@@ -11,7 +11,7 @@ from plait.config.recipe import ModelSection, Recipe, RewardedSection, reward_so
 from plait.config.user_code import attribute_errors
 from plait.config.values import is_code_reference
 from plait.data.chats.template import ChatTemplate
-from plait.data.dataset import Dataset
+from plait.data.feed import Feed
 from plait.distributed.sync import run_on_all, run_on_rank0
 from plait.engine.config import EngineConfig
 from plait.engine.engine import Engine, build_engine, left_out_of_optimizer, with_placeholders_suppressed
@@ -56,7 +56,7 @@ class Setup:
         """The engine that `policy` has returned."""
         self.frozen_engines: list[Engine] = []
         self.step_state = StepState()
-        self.train_rows: Dataset | None = None
+        self.feed: Feed | None = None
         self.server: Server | None = None
         """The server that samples in place of the ranks. The trainer sets it."""
         self.reference_digest: str | None = None
@@ -162,11 +162,11 @@ class Setup:
 
     def extra_batch(self, number: int) -> dict[str, Any]:
         """Draws a batch of training rows at random. It follows from the seed, the step and `number`, so it resumes."""
-        if self.train_rows is None:
+        if self.feed is None:
             raise Refusal("setup.extra_batch() draws from data.train, so call it only in a training step.")
-        train = self._recipe.train
-        seed = seeds.derive(train.seed, "extra batch", self.step_state.step, number)
-        return next(self.train_rows.iter_batches(train.batch_size, True, seed))
+        return self.feed.random_batch(
+            seeds.derive(self._recipe.train.seed, "extra batch", self.step_state.step, number)
+        )
 
     def prompts_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Cuts a batch of examples before their last completions, for `rollouts`. It is empty if no row has one."""

@@ -6,7 +6,7 @@ from math import ceil
 from typing import Any
 
 from plait.config.recipe import Recipe
-from plait.data.dataset import Dataset
+from plait.data.feed import Feed
 from plait.errors import Refusal
 from plait.training.best_metric import Criterion
 from plait.training.optim import LRSchedule
@@ -44,7 +44,7 @@ class TrainerState:
     """How far a run has come, and what it was trained on. The names of the fields are keys of stored checkpoints."""
 
     step: int
-    """The finished steps. This is also the position in the data, since a step's rows follow from it and the seed."""
+    """The finished steps. Unless they are streamed, a step's rows follow from its number and the seed."""
     updates: int
     """The finished steps that weren't skipped. Only those advance the schedule."""
     schedule: LRSchedule
@@ -58,18 +58,20 @@ class TrainerState:
     """The digest of the files that the reference model was read from."""
     due: PendingWork = field(default_factory=PendingWork)
     best: BestState | None = None
+    position: str | None = None
+    """Where a stream stands after `step`, as JSON."""
 
     @classmethod
-    def new(cls, recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "TrainerState":
-        steps = _total_steps(recipe, rows)
+    def new(cls, recipe: Recipe, feed: Feed, config: dict[str, Any]) -> "TrainerState":
+        steps = _total_steps(recipe, feed)
         if recipe.optimizer.warmup > steps:
             log.warning("optimizer.warmup lasts beyond the last step, %d, so optimizer.lr is never reached.", steps)
-        return cls(0, 0, LRSchedule.of(recipe.optimizer, steps), rows.fingerprint(), config)
+        return cls(0, 0, LRSchedule.of(recipe.optimizer, steps), feed.fingerprint(), config)
 
     @classmethod
-    def resumed(cls, saved: dict[str, Any], recipe: Recipe, rows: Dataset, config: dict[str, Any]) -> "TrainerState":
+    def resumed(cls, saved: dict[str, Any], recipe: Recipe, feed: Feed, config: dict[str, Any]) -> "TrainerState":
         """Restores the state from a checkpoint, with the schedule fitted to the length that the recipe now has."""
-        steps, step, updates = _total_steps(recipe, rows), saved["step"], saved["updates"]
+        steps, step, updates = _total_steps(recipe, feed), saved["step"], saved["updates"]
         if steps < step:
             raise Refusal(
                 f"The run in {recipe.output.dir} is at step {step}, beyond the {steps} that it is now to have. "
@@ -81,7 +83,7 @@ class TrainerState:
             rate = old.rate(recipe.optimizer, updates - 1)
             log.warning("With optimizer.reschedule=false, the learning rate goes on falling from %.3g.", rate)
         digests, due = saved.get("digests", {}), PendingWork(**saved.get("due", {}))
-        return cls(step, updates, schedule, rows.fingerprint(), config, digests, saved["first_weights"], due)
+        return cls(step, updates, schedule, feed.fingerprint(), config, digests, saved["first_weights"], due)
 
     @property
     def total_steps(self) -> int:
@@ -100,8 +102,8 @@ class TrainerState:
         return asdict(self) | {"recipe": recipe.model_dump(mode="json"), "objective": objective_state}
 
 
-def _total_steps(recipe: Recipe, rows: Dataset) -> int:
-    return recipe.train.steps or ceil(recipe.train.epochs * rows.steps_per_epoch(recipe.train.batch_size))
+def _total_steps(recipe: Recipe, feed: Feed) -> int:
+    return recipe.train.steps or ceil(recipe.train.epochs * feed.steps_per_epoch())
 
 
 @dataclass

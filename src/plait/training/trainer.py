@@ -17,7 +17,7 @@ import torch
 
 from plait.config.recipe import Recipe
 from plait.config.values import in_steps, is_code_reference, parse_duration
-from plait.data.dataset import Dataset
+from plait.data.feed import Feed
 from plait.distributed import memory
 from plait.distributed.interrupts import Stopped
 from plait.distributed.recovery import gather_after_failure
@@ -70,7 +70,7 @@ class Trainer:
         self,
         objective: Objective,
         recipe: Recipe,
-        rows: Dataset,
+        feed: Feed,
         evaluator: Evaluator,
         state: TrainerState,
         step_state: StepState,
@@ -80,20 +80,16 @@ class Trainer:
         server: "Server | None" = None,
     ) -> None:
         self._objective, self._engine, self._recipe = objective, objective.engine, recipe
-        self._rows, self._evaluator, self._utilization = rows, evaluator, utilization
+        self._feed, self._evaluator, self._utilization = feed, evaluator, utilization
         self._state, self._step_state, self._server, self._stop = state, step_state, server, stop
         self._folder = folder = RunFolder(Path(str(recipe.output.dir)))
         self._callbacks = CallbackHandler([*make_loggers(recipe, folder), *callbacks])
         self._checkpoints = CheckpointManager(
             self._engine, folder, recipe.output.keep, state.step, self._callbacks.save
         )
-
-        def epoch() -> int:
-            return rows.steps_per_epoch(recipe.train.batch_size)
-
-        self._eval_interval = _Interval(in_steps(recipe.train.eval_every, epoch))
-        self._save_interval = _Interval(in_steps(recipe.output.save_every, epoch))
-        self._export_interval = _Interval(in_steps(recipe.output.export_every, epoch))
+        self._eval_interval = _Interval(in_steps(recipe.train.eval_every, feed.steps_per_epoch))
+        self._save_interval = _Interval(in_steps(recipe.output.save_every, feed.steps_per_epoch))
+        self._export_interval = _Interval(in_steps(recipe.output.export_every, feed.steps_per_epoch))
         self._best = BestKeeper(recipe, state.best, self._export) if state.best else None
         self._start_time = time.monotonic()
         self._rollback: tuple[Savepoint, Any] | None = None
@@ -132,7 +128,7 @@ class Trainer:
     def _loop(self) -> str | None:
         """Takes steps until the last one, or until there is a reason to stop, which it returns."""
         state, train = self._state, self._recipe.train
-        batches = self._rows.iter_batches(train.batch_size, self._recipe.data.shuffle, train.seed, skipped=state.step)
+        batches = self._feed.batches(state.step)
         unused = {step - state.step - 1 for step in train.skip_steps}
         batches = look_ahead(self._objective, islice(batches, max(state.total_steps - state.step, 0)), unused)
         if self._server:
@@ -200,8 +196,7 @@ class Trainer:
         if not isinstance(result, Result):
             raise PlaitError(f"The objective's step returned a {type(result).__name__}; return what engine.step does.")
         if not is_finite(result, loss_scale):
-            rows = self._rows.batch_locations(recipe.train.batch_size, recipe.data.shuffle, recipe.train.seed, step)
-            raise not_finite_error(result, step, rows, recipe)
+            raise not_finite_error(result, step, self._feed.locations(step), recipe)
         if self._server:
             result = replace(result, metrics={**result.metrics, **self._server.pop_metrics()})
         if result.lr is not None and (recipe.optimizer.groups or is_code_reference(recipe.optimizer.name)):
@@ -280,6 +275,7 @@ class Trainer:
             self._callbacks.step(metrics)
 
     def _save(self, wait: bool = True, keep_extra: bool = False) -> None:
+        self._state.position = self._feed.position(self._state.step)
         extra = self._state.to_checkpoint(self._recipe, self._objective.state)
         self._checkpoints.save(self._state.step, extra, wait, keep_extra)
 

@@ -44,9 +44,9 @@ def pictures_in(value: Any) -> Iterator[bytes]:
     return filter(None, (encoded_picture(own) for _, own in _candidates({"": value}, (), [])))
 
 
-def with_embedded(file: DataFile, rows: Iterable[SourceRow], may_search: bool) -> Iterator[SourceRow]:
+def with_embedded(file: DataFile | None, rows: Iterable[SourceRow], may_search: bool) -> Iterator[SourceRow]:
     """Fill in `embedded`. This comes before `data.transform`, which may move the pictures about in a row."""
-    finder = _Finder(file) if may_search else None
+    finder = _Finder(file) if file and may_search else None
     for row in rows:
         if not (candidates := _candidates(row.fields, (), [])):
             yield row

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from plait.errors import Refusal, Undecided, first_line
+from plait.errors import Refusal, first_line
 from plait.limits import ROW_CHARACTERS, ROW_IMAGE_BYTES, ROW_VALUES
 
 if sys.version_info >= (3, 14):
@@ -93,7 +93,7 @@ class Cursor:
     """If this is set, it gets the refusal of a row, and reading goes on where the next row can be found."""
 
     def skip(self, refusal: Refusal) -> None:
-        if self.on_bad_row is None or isinstance(refusal, Undecided):
+        if self.on_bad_row is None:
             raise refusal
         self.on_bad_row(refusal)
 

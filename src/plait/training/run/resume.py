@@ -6,6 +6,7 @@ Runs of older releases are migrated here and nowhere else, so the rest of the tr
 import json
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +20,8 @@ from plait.training.run.folder import RunFolder, holds_a_model
 
 if TYPE_CHECKING:
     from plait.data.dataset import Dataset
+    from plait.data.streaming.opening import Resumption
+    from plait.data.streaming.stream import Stream
     from plait.training.run.provenance import ChangeLog
 
 T = TypeVar("T")
@@ -40,13 +43,17 @@ def continue_recipe(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe
 
 
 def check_checkpoint(
-    saved: dict[str, Any], recipe: Recipe, rows: "Dataset", config: dict[str, Any], change_log: "ChangeLog"
+    saved: dict[str, Any], recipe: Recipe, rows: "Dataset | Stream", config: dict[str, Any], change_log: "ChangeLog"
 ) -> None:
     """Refuses a checkpoint that was trained with another recipe, model config or rows."""
+    from plait.data.dataset import Dataset
+
     folder = change_log.folder
     continue_recipe(recipe, recipe_schema().validate(saved["recipe"]), folder)  # recipe.yaml may have been edited
     if changes := list(resume_rules.config_changes(config, saved["config"])):
         raise refusal(folder, f"in the config of model.name, {'; '.join(changes)}")
+    if not isinstance(rows, Dataset):
+        return  # a stream has compared its sources as it was opened
     has_same_rows = rows.fingerprint() == saved["rows"]
     accepted = migration.changes_since(saved, recipe, rows, has_same_rows)
     if accepted is None and not has_same_rows:
@@ -54,6 +61,20 @@ def check_checkpoint(
         raise refusal(folder, f"data.train has other {what} than it had, or another mix or share held out")
     for change in accepted or ():
         change_log.note(change)
+
+
+def of_stream(saved: dict[str, Any], change_log: "ChangeLog") -> "Resumption | None":
+    """Returns what a stream goes on from, if the checkpoint is of a run that streams."""
+    from plait.data.streaming.opening import Resumption
+
+    def accept(change: str) -> None:
+        if not change_log.accepts_any:
+            remedy = "Put that back, or set train.accept_changes=true to go on all the same."
+            raise refusal(change_log.folder, change, remedy)
+        change_log.note(change)
+
+    position = saved.get("position")
+    return Resumption(position, accept, partial(refusal, change_log.folder)) if position else None
 
 
 def refusal(folder: RunFolder, change: str, advice: str = "") -> Refusal:

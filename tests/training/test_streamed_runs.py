@@ -82,7 +82,8 @@ def test_in_order_it_is_the_ordinary_run_and_stores_no_tokens(settings, tmp_path
     settings |= {"data.shuffle": False, "data.eval": held_out, "train.skip_steps": [2]}
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
     streamed = plait.train(settings)
-    assert [each["source"] for each in json.loads(command("cache", "--json").stdout)["sources"]] == [str(held_out)]
+    cached = command("cache", "--json").stdout
+    assert "held.jsonl" in cached and "rows.jsonl" not in cached
     assert_same_run(streamed, plait.train(settings | {"data.streaming": False, "output.dir": tmp_path / "ordinary"}))
 
 
@@ -141,9 +142,7 @@ def test_grpo_resumes_with_the_prompts_that_dynamic_sampling_draws(settings, tmp
     (tmp_path / "reward.py").write_text(REWARD)
     write_rows(settings, [{"prompt": row["prompt"], "answer": number} for number, row in enumerate(PAIRS)])
     settings |= {"train.objective": "grpo", "grpo.reward": f"{tmp_path}/reward.py:score", "train.steps": 3}
-    run = plait.train(
-        settings | {"grpo.dynamic_sampling": True, "grpo.num_generations": 2, "generate.max_new_tokens": 2}
-    )
+    run = plait.train(settings | {"grpo.dynamic_sampling": True, "grpo.group_size": 2, "generate.max_new_tokens": 2})
     assert_same_run(plait.train(as_if_killed(run, tmp_path / "killed", 2)), run)
 
 
@@ -167,4 +166,4 @@ def test_prepare_and_preview_store_nothing_of_a_stream(settings, tmp_path, monke
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
     assert "only its first rows were checked" in command("prepare", *as_arguments(settings)).stderr
     assert "Row 5" in command("preview", *as_arguments(settings)).stdout
-    assert not json.loads(command("cache", "--json").stdout)["sources"]
+    assert not list(tmp_path.glob("cache/**/rows"))

@@ -160,6 +160,7 @@ class DataSource(Section):
     config: Text | None = None
     split: Text | None = None
     revision: Text | None = None
+    data_files: Annotated[list[Text], BeforeValidator(as_list)] = []
     weight: Amount | None = None
     label: Text | None = None
     columns: ColumnNames = {}
@@ -209,6 +210,7 @@ class DataSection(Section):
     overlong: Literal["cut", "drop", "error"] = setting("cut", "drop")
     targets: Targets = setting("replies", "all")
     join_texts: bool = setting(True, "false")
+    deduplicate: bool = setting(False, "true")
     shuffle: bool = setting(True, "false")
     streaming: bool = setting(False, "true")
     skip_bad_rows: bool = setting(False, "true")

@@ -130,6 +130,20 @@ class Dataset:
                 part.store.release_pages()
         return longest, place
 
+    def without_repeats(self) -> "Dataset":
+        """Keep the first of the items that have the same tokens, targets, pictures and note. Call it before `split`."""
+        hashes = np.concatenate([part.store.hashes for part in self.parts])
+        _, groups, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+        is_kept, seen = np.ones(len(hashes), bool), set[bytes]()
+        for item in map(int, np.flatnonzero(counts[groups] > 1)):  # a hash covers only the first row's ids and pictures
+            note = self.label(item) if self.reads == "unpaired" else self.reads == "prompts" and self.columns(item)
+            content = hashes[item], [row.tobytes() for row in self.rows(item)], note
+            digest = hashlib.sha256(repr(content).encode()).digest()
+            is_kept[item] = digest not in seen
+            seen.add(digest)
+        masks = zip(self.parts, np.split(is_kept, np.cumsum(self.sizes)[:-1]), strict=True)
+        return replace(self, parts=[replace(part, kept=np.flatnonzero(own)) for part, own in masks if own.any()])
+
     def split(self, share: float) -> tuple["Dataset", "Dataset"]:
         """Return the items to train on, and a share of each source to hold out, chosen by their hashes.
 
@@ -138,7 +152,9 @@ class Dataset:
         kept, held = [], []
         share = share if share < 1 else min(share / len(self), 0.5)
         for part, size in zip(self.parts, self.sizes, strict=True):
-            order, size_held = np.argsort(part.store.hashes, kind="stable"), min(max(round(share * size), 1), size - 1)
+            items = np.arange(size) if part.kept is None else part.kept
+            order = items[np.argsort(part.store.hashes[items], kind="stable")]
+            size_held = min(max(round(share * size), 1), size - 1)
             kept.append(replace(part, kept=np.sort(order[size_held:])))
             held.append(DatasetPart(part.store, None, np.sort(order[:size_held])))
         return replace(self, parts=kept), replace(self, parts=held)

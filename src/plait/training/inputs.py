@@ -223,6 +223,9 @@ class Inputs:
         has_eval_sources = share and not isinstance(share, float)
         stores = self._open_stores(["train", "eval"] if has_eval_sources else ["train"], reading)
         rows, held_out = self._read("train", stores, reading), None
+        if self._data.deduplicate:
+            count, rows = len(rows), rows.without_repeats()
+            log.info("data.deduplicate: %s rows repeat earlier ones, and are left out.", f"{count - len(rows):,}")
         if isinstance(share, float):
             rows, held_out = rows.split(share)
             if not len(held_out):

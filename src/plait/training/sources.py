@@ -26,7 +26,8 @@ def sources_of(data: DataSection, use: Use) -> list[tuple[DataSource, Source]]:
 
 def _make_source(data: DataSection, key: str, index: int, named: DataSource) -> Source:
     path, files = (named.path, ()) if isinstance(named.path, str) else (named.path[0], tuple(named.path))
-    return Source(key, path, named.config, named.split, named.revision, files, index, named.transform or data.transform)
+    transform, on_hub = named.transform or data.transform, tuple(named.data_files)
+    return Source(key, path, named.config, named.split, named.revision, files, index, transform, on_hub)
 
 
 def check_sources(data: DataSection, use: Use) -> None:

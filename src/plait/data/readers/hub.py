@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 
@@ -19,20 +19,29 @@ from plait.errors import Refusal, first_line, list_some
 _STREAMED_ROWS = 64
 
 
-def load_from_hub(place: str, name: str, config: str | None, revision: str | None, split: SplitRequest) -> Any:
-    builder, chosen = _choose_split(place, name, config, revision, split)
+class HubSplit(NamedTuple):
+    """A split of a data set on the hub. If `data_files` names files of its repository, those are the split."""
+
+    name: str
+    config: str | None
+    revision: str | None
+    split: SplitRequest
+    data_files: tuple[str, ...] = ()
+
+
+def load_from_hub(place: str, wanted: HubSplit) -> Any:
+    builder, chosen = _choose_split(place, wanted)
     with _explain_errors(place, "Check the network and the disk, or download its files and name their folder."):
         builder.download_and_prepare()
         return builder.as_dataset(split=chosen, in_memory=False)
 
 
-def _choose_split(
-    place: str, name: str, config: str | None, revision: str | None, split: SplitRequest
-) -> tuple[Any, str]:
+def _choose_split(place: str, wanted: HubSplit) -> tuple[Any, str]:
+    name, config, revision, split, files = wanted
     with _explain_errors(
         place, "No such file is here. For a hub name, check the network, and `hf auth login` if gated."
     ):
-        builder = _load_builder(place, name, config, revision)
+        builder = _load_builder(place, name, config, revision, {split.candidates[0]: list(files)} if files else None)
         # Before the download, which may be long. Only a builder made from the cache, offline, has no data files.
         return builder, split.choose(place, [str(each) for each in builder.config.data_files or builder.info.splits])
 
@@ -42,11 +51,11 @@ class HubShards:
 
     _REMEDY = "Check the network, or download its files and name their folder."
 
-    def __init__(self, place: str, name: str, config: str | None, revision: str | None, split: SplitRequest) -> None:
-        builder, chosen = _choose_split(place, name, config, revision, split)
+    def __init__(self, place: str, wanted: HubSplit) -> None:
+        builder, chosen = _choose_split(place, wanted)
         with _explain_errors(place, self._REMEDY):
             self._dataset = builder.as_streaming_dataset(chosen).with_format("arrow")
-        self._place, self._name, features = place, name, self._dataset.features
+        self._place, self._name, features = place, wanted.name, self._dataset.features
         self._media = declared_media(features.arrow_schema) if features else {}
         self.addresses = [str(each) for each in (builder.config.data_files or {}).get(chosen, ())]
         self.commit = next((found[1] for each in self.addresses if (found := re.search(r"@(\w{40})/", each))), None)
@@ -115,9 +124,9 @@ def read_dataset(name: str, dataset: Any) -> Iterator[SourceRow]:
             yield replace(row, progress=number / total)
 
 
-def _load_builder(place: str, path: str, config: str | None, revision: str | None = None) -> Any:
+def _load_builder(place: str, path: str, config: str | None, revision: str | None = None, files: Any = None) -> Any:
     try:
-        return datasets.load_dataset_builder(path, config, revision=revision)
+        return datasets.load_dataset_builder(path, config, data_files=files, revision=revision)
     except ValueError:
         configs = datasets.get_dataset_config_names(path, revision=revision)
         if config in configs or (config is None and len(configs) < 2):

@@ -28,7 +28,7 @@ from plait.data.readers.tables import read_table
 from plait.errors import Refusal, Undecided, list_some
 
 if TYPE_CHECKING:
-    from plait.data.readers.hub import HubShards
+    from plait.data.readers.hub import HubShards, HubSplit
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class Source:
     files: tuple[str, ...] = ()  # where the user has listed them; `path` is then the first
     number: int = 0  # its index among the sources of `key`
     transform: str | None = None  # the `file.py:function` for its rows
+    data_files: tuple[str, ...] = ()  # the files to read of a data set on the hub
 
     @property
     def name(self) -> str:
@@ -74,6 +75,8 @@ class Source:
             ):
                 remedy = "Download it first." if "://" in self.path else "Check the path."
                 raise Refusal(f"{self.place} is neither a file here nor a hub name, such as openai/gsm8k. {remedy}")
+        elif self.data_files:
+            raise Refusal(f"{self.place} is local, and `data_files` is for the hub. List the files as its `path`.")
         elif self._has_card or self._is_saved:
             list_files(self.place, Path(self.path))
         else:
@@ -166,7 +169,7 @@ class Source:
             from plait.data.readers.hub import HubShards
 
             self.check()
-            return HubShards(self.place, self.path, self.config, self.revision, self._split)
+            return HubShards(self.place, self._on_hub)
         if self._is_saved:
             paths = (Path(shard["filename"]) for shard in self._dataset().cache_files)
             return [DataFile(path, os.path.relpath(path, self.path)) for path in paths]
@@ -220,7 +223,13 @@ class Source:
         from plait.data.readers.hub import load_from_hub
 
         self.check()
-        return load_from_hub(self.place, self.path, self.config, self.revision, self._split)
+        return load_from_hub(self.place, self._on_hub)
+
+    @property
+    def _on_hub(self) -> "HubSplit":
+        from plait.data.readers.hub import HubSplit
+
+        return HubSplit(self.path, self.config, self.revision, self._split, self.data_files)
 
     @property
     def _split(self) -> SplitRequest:

@@ -109,7 +109,7 @@ def _carry_layout(draft: RecipeDraft, config: ForeignConfig, kind: str, batch: B
     if kind == "deepspeed":
         _carry_inline_deepspeed(draft, config.section("deepspeed_config"), batch)
     elif kind == "fsdp":
-        _carry_fsdp(draft, config)
+        carry_fsdp(draft, config)
     elif kind == "megatron_lm":
         _carry_megatron(draft, config.section("megatron_lm_config"), batch)
     elif kind == "no":
@@ -121,7 +121,7 @@ def _carry_layout(draft: RecipeDraft, config: ForeignConfig, kind: str, batch: B
         _carry_parallelism(draft, config.section("parallelism_config"), is_fsdp=kind == "fsdp")
 
 
-def _carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
+def carry_fsdp(draft: RecipeDraft, config: ForeignConfig) -> None:
     section = config.section("fsdp_config")
     version = section.read(RankCount, *_aliases("version"))
     names = ["sharding_strategy", "reshard_after_forward"]

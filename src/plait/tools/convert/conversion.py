@@ -13,6 +13,7 @@ from plait.config.loading import set_nested
 from plait.config.recipe import Recipe
 from plait.errors import Refusal
 from plait.tools.convert.accelerate import convert_accelerate, is_accelerate
+from plait.tools.convert.axolotl.converter import convert_axolotl
 from plait.tools.convert.colossalai import convert_colossalai
 from plait.tools.convert.core import ConfigEntry, ForeignConfig, RecipeDraft
 from plait.tools.convert.deepspeed import convert_deepspeed, is_deepspeed
@@ -42,6 +43,7 @@ class Conversion:
 
 
 _TRAINERS: dict[str, Callable[[RecipeDraft, ForeignConfig], None]] = {
+    "Axolotl": convert_axolotl,
     "LlamaFactory": lambda draft, config: (convert_llamafactory_v1 if is_v1(config) else convert_llamafactory)(
         draft, config
     ),

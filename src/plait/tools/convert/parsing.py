@@ -107,7 +107,8 @@ def _yaml_cause(error: yaml.MarkedYAMLError, lines_so_far: list[str]) -> str:
     problem = " ".join(filter(None, (error.context, error.problem)))
     if repr("\t") in problem:
         return "it has a tab, where YAML takes only spaces"
-    if any("\N{NO-BREAK SPACE}" in line for line in lines_so_far[-2:]):
+    settings = [line for line in lines_so_far if line.strip() and not line.lstrip().startswith("#")]
+    if any("\N{NO-BREAK SPACE}" in line for line in settings[-2:]):
         return "it or the line before has a no-break space, where YAML takes only plain ones"
     return quote(problem)
 

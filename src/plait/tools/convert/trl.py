@@ -59,12 +59,10 @@ def convert_trl(draft: RecipeDraft, config: ForeignConfig) -> None:
     _carry_data(draft, config)
     packing = _carry_sft(draft, config) if name == "sft" else None
     carry_training_arguments(draft, config, packing, draft.settings.get("grpo.group_size", 1))
-    if carry_rest := {"dpo": _carry_dpo, "cpo": _carry_cpo, "grpo": _carry_grpo, "ppo": _carry_ppo}.get(name):
+    if carry_rest := {"dpo": carry_dpo, "cpo": _carry_cpo, "grpo": carry_grpo, "ppo": _carry_ppo}.get(name):
         carry_rest(draft, config)
     if "generation_kwargs" in trainer.read:
-        for option, value in ((options := config.read_free("generation_kwargs")).value or {}).items():
-            draft.set(f"generate.{option}", value, options)
-        draft.carry("tokenizer.template_kwargs", config.read_free("chat_template_kwargs"))
+        carry_sampling_options(draft, config)
     if (switch := config.read(bool, "use_peft")).value:
         carry_lora(draft, config, switch)
     else:
@@ -75,6 +73,15 @@ def convert_trl(draft: RecipeDraft, config: ForeignConfig) -> None:
     draft.refuse_changes(config, UNSUPPORTED)
     config.drop(trainer.dropped)
     config.drop(DROPPED)
+
+
+def carry_sampling_options(draft: RecipeDraft, config: ForeignConfig) -> None:
+    options = config.read_free("generation_kwargs")
+    if not isinstance(options.value or {}, dict):
+        raise config.refusal(options, "input should be a section with keys")
+    for option, value in (options.value or {}).items():
+        draft.set(f"generate.{option}", value, options)
+    draft.carry("tokenizer.template_kwargs", config.read_free("chat_template_kwargs"))
 
 
 def _choose_trainer(draft: RecipeDraft, config: ForeignConfig) -> str:
@@ -245,7 +252,7 @@ def _listed(sources: Any) -> list[dict[str, Any]]:
     return sources if isinstance(sources, list) else []
 
 
-def _carry_dpo(draft: RecipeDraft, config: ForeignConfig) -> None:
+def carry_dpo(draft: RecipeDraft, config: ForeignConfig) -> None:
     loss = config.read(Words, "loss_type")
     if loss.value and (loss.value[1:] or loss.value[0] not in _DPO_LOSSES):
         draft.refuse(loss, f"plait has one loss at a time, of {', '.join(_DPO_LOSSES)}")
@@ -258,7 +265,7 @@ def _carry_cpo(draft: RecipeDraft, config: ForeignConfig) -> None:
     draft.set("dpo.loss_type", "simpo", loss)
 
 
-def _carry_grpo(draft: RecipeDraft, config: ForeignConfig) -> None:
+def carry_grpo(draft: RecipeDraft, config: ForeignConfig) -> None:
     draft.carry("grpo.scale_rewards", config.read_choice(_SCALINGS, "scale_rewards"))
     _carry_rewards(draft, config)
     completions = draft.settings.get("train.batch_size", 0) * draft.settings["grpo.group_size"]

@@ -1,5 +1,6 @@
 """Reads a recipe from a YAML file, a mapping or a run's folder, with `key=value` arguments on top."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -118,13 +119,30 @@ def _read_file(path: Path) -> Mapping[str, Any]:
         raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise Refusal(f"{path}{line}: {error.problem}. A recipe is YAML, indented with spaces.") from None
+        hint = f" If it is DeepSpeed's config, {_conversion(path)}" if path.suffix.lower() == ".json" else ""
+        raise Refusal(f"{path}{line}: {error.problem}. A recipe is YAML, indented with spaces.{hint}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise Refusal(f"{path} can't be read as YAML in UTF-8: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict | None):
         raise Refusal(f"{path} is not a recipe. It takes sections with keys, such as `model: {{name: gpt2}}`.")
-    if KEYS_OF_CONFIGS.intersection(settings or ()):
-        raise Refusal(f"{path} is another trainer's config. `plait convert {path}` turns it into a recipe.")
-    if "model_type" in (settings or ()) and not detect_trainer(settings or ()):
+    if trainer := _other_trainer(settings or {}):
+        raise Refusal(f"{path} is a config of {trainer}. {_conversion(path)}")
+    if "model_type" in (settings or ()):
         raise Refusal(f"{path} is a model's config, not a recipe. Give its folder, as model.name={path.parent}.")
     return settings or {}
+
+
+def _other_trainer(settings: Mapping[Any, Any]) -> str | None:
+    """A recipe with a stray key of another trainer is still a recipe, and its refusal names that key's place."""
+    if KEYS_OF_CONFIGS.intersection(settings):
+        trainer: str | None = "Accelerate" if "distributed_type" in settings else "DeepSpeed"
+    else:
+        trainer = detect_trainer(settings)
+    sections = ("model", "data", "train")
+    has_section = any(isinstance(settings.get(name), dict) for name in sections)
+    return None if has_section or any(str(key).startswith("model.") for key in settings) else trainer
+
+
+def _conversion(path: Path) -> str:
+    word = shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+    return f"`plait convert {word}` prints a recipe for it."

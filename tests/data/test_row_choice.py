@@ -42,3 +42,5 @@ def test_repeated_pairs_are_left_out_across_sources_before_a_share_is_held_out(t
 
     assert rejected() == [3, 4, 5, 6]
     assert rejected("data.eval=0.25") == [4, 5, 6]
+    with pytest.raises(plait.Refusal, match="compares all rows"):
+        rejected("data.streaming=true", "train.steps=1")

@@ -192,6 +192,8 @@ def _check_streaming(recipe: Recipe) -> None:
                 "step: mend it, or drop it with data.transform."
             )
         return
+    if data.deduplicate:
+        raise Refusal("data.deduplicate compares all rows, which data.streaming doesn't keep. Turn one of them off.")
     if isinstance(data.eval, float):
         raise Refusal(
             f"data.eval={data.eval:g} holds out rows that are chosen among all, which data.streaming doesn't read "

@@ -100,6 +100,19 @@ def test_a_run_logs_accuracy_and_mfu_and_says_what_lies_ahead(gpt2_folder, tmp_p
     assert len(re.findall(r"Expected end: .*\d\d:\d\d \(in 0:00:\d\d\)", caplog.text)) == 1
 
 
+def test_a_reference_counts_its_forward_pass(gpt2_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(utilization, "peak_flops", lambda device, dtype: 1)
+    settings = small_run(gpt2_folder, tmp_path) | {"train.steps": 1, "layout.share_prefixes": False}
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "the cat", "chosen": " sat", "rejected": " on the mat"}\n')
+    flops = []
+    for name, own in enumerate([{}, {"dpo.loss_type": "simpo"}]):
+        (line,) = metrics_of(
+            plait.train(settings | own | {"train.objective": "dpo", "output.dir": tmp_path / str(name)})
+        )
+        flops.append(line["mfu"] * line["seconds"])
+    assert flops[0] == pytest.approx(flops[1] * 4 / 3)
+
+
 def test_an_objectives_own_accuracy_stays():
     result = Result(1.0, 2, 3, {}, accuracy=0.25)
     assert metrics_line(1, result, 1, 1)["accuracy"] == 0.25

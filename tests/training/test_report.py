@@ -67,7 +67,8 @@ def test_a_run_leaves_a_report_however_it_ends(gpt2_folder, tmp_path, pooled_ran
     settings = small_run(gpt2_folder, tmp_path)
     run = plait.train(settings | {"layout.tensor": 2, "data.eval": settings["data.train"]})
     page = Page(run / "report.html")
-    assert page.charts == ["Loss", "Evaluation loss", *USUAL[1:]]
+    scores = ["Loss", "Evaluation loss", "Accuracy", "Evaluation accuracy"]
+    assert page.charts == [*scores, *USUAL[1:-1], "Model FLOPs utilization, %", USUAL[-1]]
     assert f"finished 3 {metrics_of(run)[-1]['loss']:.5g}" in page.text
     assert "2 ranks: tensor 2" in page.text
     with pytest.raises(ZeroDivisionError):

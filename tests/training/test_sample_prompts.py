@@ -13,6 +13,7 @@ from plait.training.inputs import Inputs
 from plait.training.monitor.redaction import redact_recipe
 from plait.training.objectives.base import Traits
 from plait.training.recipes import read_recipe
+from plait.training.run.folder import RunFolder
 from plait.training.sample_prompts import SamplePrompts
 from tests.support.pictures import draw_picture
 from tests.support.processors import save_toy
@@ -205,7 +206,11 @@ def test_the_report_shows_samples_over_time_and_the_best_step(tmp_path):
     (run / "samples.jsonl").write_text("".join(json.dumps(own) + "\n" for own in samples) + '{"step": 21, "sample_p')
     (run / "best").mkdir()
     (run / "best/best.json").write_text('{"step": 7, "value": 1.0, "metric": "eval_loss"}')
+    RunFolder(run).write_outlook({"trainable": 1000, "parameters": 5000, "steps": 260, "tokens": 26000})
+    RunFolder(run).write_status("running", True)
     page, _ = report(run)
+    assert "1,000 of 5,000 parameters train, for 260 steps and about 26,000 tokens." in page.text
+    assert "The steps that are left take about 0:02:00." in page.text
     shown = " ".join(f"step {step} {'best ' * (step == 7)}<b>{step}" for step in (0, 4, 7, 8, 12, 16, 20))
     assert f"{NASTY.replace(chr(27), ascii(chr(27))[1:-1])} {shown} Layout" in page.text
     assert "step 7 eval_loss 1 " in page.text and "25.0%" in page.text and "best model, step 7" in page.text

@@ -188,11 +188,6 @@ class Dataset:
         digests = [part.store.columns_digest for part in self.parts]
         return hashlib.sha256(repr(digests).encode()).hexdigest() if any(digests) else None
 
-    def tokens_per_epoch(self) -> float:
-        """Return about how many tokens an epoch has."""
-        means = (self._group_size * part.store.summary.counts["tokens"] / len(part.store) for part in self.parts)
-        return sum(mean * draws for mean, draws in zip(means, self.samples_per_epoch, strict=True))
-
     def labels_per_epoch(self) -> tuple[int, int]:
         """Return about how many desirable and undesirable rows an epoch has."""
         shares = (part.store.summary.counts["desirable"] / len(part.store) for part in self.parts)

@@ -13,6 +13,7 @@ from plait.cpu import onednn
 from plait.resolve.probe.cache import cached
 
 _SECONDS_A_TRIAL = 0.25
+_SHAPE_ON_GPUS = (4096, 4096)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
@@ -33,7 +34,7 @@ def _measured(device: torch.device, dtype: torch.dtype, name: str) -> float:
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Measure the FLOP/s of a linear layer's three matmuls. The caller's random state is left alone."""
-    tokens, width = (256 * torch.get_num_threads(), 768) if device.type == "cpu" else (4096, 4096)
+    tokens, width = (256 * torch.get_num_threads(), 768) if device.type == "cpu" else _SHAPE_ON_GPUS
     generator = torch.Generator(device)
     states, grad_outputs, weight = (
         torch.randn(rows, width, generator=generator, device=device, dtype=dtype) for rows in (tokens, tokens, width)

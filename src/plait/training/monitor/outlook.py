@@ -9,6 +9,7 @@ from plait.data.dataset import Dataset
 from plait.engine.engine import Engine, count_parameters
 from plait.training.callbacks import Callback, RunState
 from plait.training.data_stats import format_count
+from plait.training.run.folder import RunFolder
 
 log = logging.getLogger("plait")
 
@@ -17,7 +18,7 @@ _STEPS_TIMED, _SECONDS_TIMED = 4, 10
 
 
 class Outlook(Callback):
-    def __init__(self, engine: Engine, rows: object, batch_size: int, evaluates: bool) -> None:
+    def __init__(self, engine: Engine, rows: Any, batch_size: int, evaluates: bool) -> None:
         self._engine, self._rows, self._batch_size, self._evaluates = engine, rows, batch_size, evaluates
         self._seconds: list[float] = []
         self._has_estimated = False
@@ -27,7 +28,10 @@ class Outlook(Callback):
             return
         trainable, total = count_parameters(self._engine)
         log.info("Parameters: %s trainable of %s (%.3g%%).", f"{trainable:,}", f"{total:,}", 100 * trainable / total)
-        log.info("Length: %s.", self._length(run.total_steps))
+        length, tokens = self._length(run.total_steps)
+        log.info("Length: %s.", length)
+        counts = {"trainable": trainable, "parameters": total, "steps": run.total_steps, "tokens": tokens}
+        RunFolder(run.folder).write_outlook(counts)
 
     def on_step(self, run: RunState, metrics: dict[str, Any]) -> None:
         left = run.total_steps - run.step
@@ -40,16 +44,17 @@ class Outlook(Callback):
             besides = ", plus the evaluations" if self._evaluates else ""
             log.info("Expected end: %s, at %.3g s a step%s.", _time_in(left * each), each, besides)
 
-    def _length(self, steps: int) -> str:
+    def _length(self, steps: int) -> tuple[str, int]:
+        """Describes the run's length. Returns its tokens too, or 0 if they aren't known."""
         rows = self._rows
-        things = {"pairs": "pairs", "prompts": "prompts"}.get(getattr(rows, "reads", ""), "rows")
+        things = rows.reads if rows.reads in ("pairs", "prompts") else "rows"
         length = f"{format_count(steps, 'steps')} of {format_count(self._batch_size, things)}"
         if not isinstance(rows, Dataset):
-            return f"{length}, whose tokens are counted as they stream in"
+            return f"{length}, whose tokens are counted as they stream in", 0
         epochs = steps / rows.steps_per_epoch(self._batch_size)
-        tokens = format_count(round(epochs * rows.tokens_per_epoch()), "tokens")
-        besides = " before their completions" if things == "prompts" else ""
-        return f"{length}, which is {epochs:.3g} epoch{'s' * (epochs != 1)} and about {tokens}{besides}"
+        tokens = round(epochs * sum(rows.samples_per_epoch) * rows.mean_tokens())
+        length += f", which is {epochs:.3g} epoch{'s' * (epochs != 1)} and about {format_count(tokens, 'tokens')}"
+        return length + " before their completions" * (things == "prompts"), tokens
 
 
 def _time_in(seconds: float) -> str:

@@ -64,6 +64,10 @@ class RunFolder:
         return self.path / "baseline.json"
 
     @property
+    def outlook(self) -> Path:
+        return self.path / "outlook.json"
+
+    @property
     def samples(self) -> Path:
         return self.path / "samples.jsonl"
 
@@ -161,6 +165,12 @@ class RunFolder:
         """Returns the evaluation before the first step as a line of step 0, which is empty if there was none."""
         line = _read_json(self.baseline)
         return line and line | {"step": 0}
+
+    def write_outlook(self, counts: Mapping[str, int]) -> None:
+        replace_file(self.outlook, json.dumps(counts, indent=2) + "\n")
+
+    def read_outlook(self) -> dict[str, Any]:
+        return _read_json(self.outlook)
 
     def read_best(self) -> dict[str, Any]:
         """Returns the `metric`, `step` and `value` that `best/` was chosen by, or nothing."""

@@ -19,6 +19,7 @@ _MOST_CHARTS = 40
 _SPAN_FOR_LOGARITHMS = 100
 _LEAST_SPAN = 1e-3
 """The smallest span of an axis, as a share of its values. Within less, rounding would fill the chart."""
+_ROUNDING = 1e-6
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f4c9b", "#555555")
 _DASHES = ("solid", "dashed", "dotted")
 _STYLE = {
@@ -48,8 +49,11 @@ _CHART_SPECS = {
     "reward": _ChartSpec("Reward"),
     "eval_reward": _ChartSpec("Evaluation reward"),
     "entropy": _ChartSpec("Entropy, nats per token"),
+    "eval_entropy": _ChartSpec("Evaluation entropy, nats per token"),
     "completion_length": _ChartSpec("Completion length, tokens", starts_at_zero=True),
+    "eval_completion_length": _ChartSpec("Completion length in evaluation, tokens", starts_at_zero=True),
     "truncated_share": _ChartSpec("Share of completions that are truncated", starts_at_zero=True),
+    "eval_truncated_share": _ChartSpec("Share that is truncated in evaluation", starts_at_zero=True),
     "no_signal_share": _ChartSpec("Share of groups without signal", starts_at_zero=True),
     "clip_share": _ChartSpec("Share of tokens that are clipped", starts_at_zero=True),
     "grad_norm": _ChartSpec("Gradient norm"),
@@ -99,7 +103,10 @@ def _chart(runs: Sequence[History], metric: str, number: int) -> Chart:
     notes += _mark_best(axes, runs, metric, spec.unit)
     values = np.concatenate([curve.values for _, curve in curves])
     if spec.starts_at_zero:
-        axes.set_ylim(0, max(values.max(), 0) / spec.unit * 1.08 or 1)
+        top = max(values.max(), 0) / spec.unit * 1.08 or 1
+        axes.set_ylim(-0.03 * top, top)  # the axis would hide a curve of zeros
+    elif metric == "loss" and abs(values).max() < _ROUNDING:  # as GRPO's is with one update for each batch
+        axes.set_ylim(-1, 1)
     elif values.min() > 0 and values.max() > _SPAN_FOR_LOGARITHMS * np.median(values):  # a spike would flatten the rest
         axes.set_yscale("log")
         axes.yaxis.set_minor_locator(NullLocator())
@@ -126,7 +133,7 @@ def _draw(axes: Axes, curve: Curve, line: LineStyle) -> None:
 
 
 def _mark_best(axes: Axes, runs: Sequence[History], metric: str, unit: float) -> list[str]:
-    """Rings the evaluation that each run's `best/` is from. Returns a note on that."""
+    """Rings the evaluation that each run's `best/` is from. Returns a note for the metric that has chosen it."""
     marked = []
     for index, run in enumerate(runs):
         if run.best and metric.startswith("eval_") and (curve := run.curves.get(metric)):
@@ -135,7 +142,7 @@ def _mark_best(axes: Axes, runs: Sequence[History], metric: str, unit: float) ->
                 axes.plot(
                     run.best.step, value / unit, "o", color=colour, fillstyle="none", markersize=10, clip_on=False
                 )
-                marked.append(f"{run.best.step:,}")
+                marked += [f"{run.best.step:,}"] * (metric == run.best.metric)
     return [f"\N{WHITE CIRCLE} best model, step {', '.join(marked)}"] if marked else []
 
 
@@ -143,7 +150,7 @@ def _tick(value: float) -> str:
     for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1000 * size:
             return f"{value / size:.5g}{letter}"
-    return re.sub(r"\.?0*e-0?", "e-", f"{value:.2e}") if 0 < abs(value) < 1e-3 else f"{value:.5g}"
+    return re.sub(r"\.?0*e-0?", "e-", f"{value:.2e}") if 0 < abs(value) < 1e-2 else f"{value:.5g}"
 
 
 def _svg(figure: Figure, prefix: str) -> Markup:

@@ -20,6 +20,8 @@ from plait.training.recipes import read_recipe
 from plait.training.run.folder import RunFolder
 
 _EVALUATIONS_SHOWN, _SAMPLES_SHOWN = 6, 12
+_STEPS_TIMED = 20
+_DAMAGED = (KeyError, TypeError, ValueError, OverflowError)
 
 
 class Curve(NamedTuple):
@@ -33,6 +35,15 @@ class Best(NamedTuple):
     metric: str
     step: int
     value: float
+
+
+class Outlook(NamedTuple):
+    """What the run has said as it started. The tokens are 0 if they weren't known."""
+
+    trainable: int
+    parameters: int
+    steps: int
+    tokens: int
 
 
 class SettingValue(NamedTuple):
@@ -51,6 +62,7 @@ class History:
     reason: str | None = None
     """The redacted reason why the run has ended."""
     curves: dict[str, Curve] = field(default_factory=dict)
+    outlook: Outlook | None = None
     best: Best | None = None
     rollouts: list[Sample] = field(default_factory=list)
     samples: dict[tuple[int | None, str], list[Sample]] = field(default_factory=dict)
@@ -66,7 +78,10 @@ class History:
         history = cls(name, folder.read_status())
         recipe = history._read_recipe(folder.recipe)
         history._read_metrics(folder.metrics, folder.read_baseline())
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
+        with suppress(*_DAMAGED):
+            record = folder.read_outlook()
+            history.outlook = Outlook(*(int(float(record[name])) for name in Outlook._fields))
+        with suppress(*_DAMAGED):
             record = folder.read_best()
             history.best = Best(str(record["metric"]), int(record["step"]), float(record["value"]))
         if recipe:
@@ -82,6 +97,13 @@ class History:
 
     def most(self, metric: str) -> float | None:
         return float(self.curves[metric].values.max()) if metric in self.curves else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At the speed of the latest steps."""
+        if not self.outlook or "seconds" not in self.curves or self.status.get("status") == "finished":
+            return None
+        return max(0, self.outlook.steps - self.step) * float(self.curves["seconds"].values[-_STEPS_TIMED:].mean())
 
     def mean_over_time(self, metric: str) -> float | None:
         """Weighs each step by its seconds."""

@@ -109,6 +109,7 @@ def _page(runs: list[History]) -> str:
         runs=runs,
         line_styles=[LineStyle.of(index) for index in range(len(runs))],
         scores=[name for name in _SCORES if any(name in run.curves for run in runs)],
+        first_with_samples=next((index for index, run in enumerate(runs) if run.samples or run.rollouts), None),
         has_best=any(run.best for run in runs),
         has_mfu=any("mfu" in run.curves for run in runs),
         charts=draw_charts(runs),

@@ -125,6 +125,7 @@ def test_tokenizing_goes_on_where_it_was_stopped(read, home, tmp_path, monkeypat
     tokenized.stops = (31,)
     with pytest.raises(KeyboardInterrupt):
         read(rows, *words, code=code)
+    assert "rows.jsonl (unfinished)" in command("cache").stdout
     (kept,) = home.glob("*/unfinished")
     os.truncate(kept, kept.stat().st_size - torn)
     tokenized.stops = ()

@@ -10,11 +10,10 @@ from typer.testing import CliRunner
 
 import plait
 from plait.cli.app import app
-from plait.data import workers
 from plait.distributed import job
 from plait.training.inputs import Inputs
 from plait.training.recipes import read_recipe
-from tests.support.data import dataset_rows, read_rows, targets_of
+from tests.support.data import dataset_rows, read_rows, targets_of, use_two_workers
 from tests.support.objectives import write_rows
 from tests.support.runs import metrics_of
 
@@ -264,8 +263,7 @@ def test_worker_processes_give_the_same_rows_and_errors(read, tmp_path, monkeypa
     rows = [{"text": f"the cat {n}"} if n % 3 else {"instruction": "yes", "output": str(n)} for n in range(4000)]
     alone = dataset_rows(read(rows))
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
-    monkeypatch.setattr(workers, "worker_count", lambda: 2)
+    use_two_workers(monkeypatch)
     assert dataset_rows(read(rows)) == alone
     with pytest.raises(plait.Refusal, match="line 4001: the row has 'x'"):
         read([*rows, {"x": 1}])

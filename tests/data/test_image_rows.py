@@ -14,7 +14,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 import plait
 from plait.cli.preview import print_as_json, print_preview
-from plait.data import group_tokenizer, job_stores, prepare, store, workers
+from plait.data import group_tokenizer, job_stores, prepare, store
 from plait.data.images import columns as image_columns
 from plait.data.images.pictures import ImageRef
 from plait.data.length_sample import LengthSample
@@ -27,7 +27,7 @@ from plait.training.api import start_preparation
 from plait.training.inputs import Inputs
 from plait.training.recipes import read_recipe
 from tests.data.test_published_templates import SOURCES
-from tests.support.data import dataset_rows, read_rows, targets_of
+from tests.support.data import dataset_rows, read_rows, targets_of, use_two_workers
 from tests.support.marks import sweep_except
 from tests.support.objectives import write_rows
 from tests.support.pictures import data_uri, draw_picture, encode
@@ -498,8 +498,7 @@ def test_workers_give_the_same_rows(read, tmp_path, monkeypatch):
     rows = [CHAT, TEXT_CHAT, TWO_TURNS] * 50
     alone = read(rows).fingerprint()
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
-    monkeypatch.setattr(workers, "worker_count", lambda: 2)
+    use_two_workers(monkeypatch)
     assert read(rows).fingerprint() == alone
 
 

@@ -27,7 +27,7 @@ from plait.distributed.sync import all_gather_call
 from plait.training.inputs import Inputs
 from plait.training.recipes import read_recipe
 from tests.support import pool
-from tests.support.data import dataset_rows
+from tests.support.data import dataset_rows, use_two_workers
 from tests.support.objectives import write_rows
 
 ROWS, GROUP = 200, 10
@@ -186,7 +186,7 @@ def test_a_transform_with_state_sees_its_rows_in_order_while_machines_tokenize(c
 @pytest.mark.parametrize("victim", [0, 1], ids=["the one that reads", "one that helps"])
 def test_tokenizing_goes_on_after_a_machine_is_killed(corpus, victim):
     def kill(lines):
-        if dist.get_rank() == victim and lines[0] > 150:
+        if dist.get_rank() == victim and lines[0] > 110:
             os.kill(os.getpid(), signal.SIGKILL)
 
     wanted = corpus.alone()
@@ -194,22 +194,16 @@ def test_tokenizing_goes_on_after_a_machine_is_killed(corpus, victim):
         corpus.on_machines("ab", before_group=kill)
     corpus.calls()
     fingerprints, tokenized = corpus.on_machines("ab")
-    done = 150 - 8 * GROUP  # each of two machines may have four groups under way
+    done = 110 - 8 * GROUP  # each of two machines may have four groups under way
     assert set(fingerprints) == {wanted}
     assert min(rows_of(corpus.calls())) >= done and min(tokenized[0] + tokenized[1]) > done
 
 
 @pytest.mark.slow
 def test_worker_processes_transform_too(corpus, monkeypatch):
-    def start_and_wait(self, *arguments):
-        start(self, *arguments)
-        self.has_started.result()
-
     corpus.edit(RANDOM)
-    wanted, start = corpus.alone(), workers.Pool.__init__
-    monkeypatch.setattr(workers, "SECONDS_ALONE", 0)
-    monkeypatch.setattr(workers, "worker_count", lambda: 2)
-    monkeypatch.setattr(workers.Pool, "__init__", start_and_wait)
+    wanted = corpus.alone()
+    use_two_workers(monkeypatch)
     rows, _, tokenized = corpus.read("cache")
     calls = corpus.calls()
     assert (rows.fingerprint(), tokenized, rows_of(calls)) == (wanted, [], list(range(ROWS)))

@@ -12,7 +12,10 @@ from plait.resolve.probe.cache import clear_probe_cache, count_probe_results, pr
 def listing(as_json: bool) -> list[str]:
     found = [(entry, entry.size) for entry in list_entries()]
     if as_json:
-        rows = [{"source": entry.source, "bytes": size, "last_use": entry.last_use} for entry, size in found]
+        rows = [
+            {"source": entry.source, "bytes": size, "last_use": entry.last_use, "unfinished": entry.is_unfinished}
+            for entry, size in found
+        ]
         return [json.dumps({"folder": str(token_cache_dir()), "entries": rows, "probe_results": count_probe_results()})]
     lines = [f"{format_bytes(size):>10}  {_when(entry)}  {_name(entry)}" for entry, size in found]
     total = (
@@ -41,4 +44,4 @@ def _when(entry: CacheEntry) -> str:
 
 
 def _name(entry: CacheEntry) -> str:
-    return printable(entry.source or "(unknown)")
+    return printable(entry.source or "(unknown)") + " (unfinished)" * entry.is_unfinished

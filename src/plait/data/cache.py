@@ -20,7 +20,7 @@ from typing import Any
 
 from plait.compat import processors
 from plait.config import data_formats
-from plait.data.cache_folder import LABEL, make_private_dir, prune, token_cache_dir
+from plait.data.cache_folder import LABEL, UNFINISHED, make_private_dir, prune, token_cache_dir
 from plait.data.chats.template import chats_get_special_tokens
 from plait.data.store import TokenStore
 from plait.errors import Refusal, explain_write_errors
@@ -31,7 +31,6 @@ log = logging.getLogger("plait")
 Fill = Callable[[Path, Path], None]
 """Writes a store into a folder. It also gets a file in which to keep its work, in case it is stopped."""
 
-_UNFINISHED = "unfinished"
 _SECONDS_BETWEEN_TRIES, _SECONDS_IN_SILENCE = 0.1, 5
 
 
@@ -92,7 +91,7 @@ def _work_folder(entry: Path, source: str) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
             with suppress(OSError):
                 if not can_resume:
-                    (entry / _UNFINISHED).unlink(missing_ok=True)
+                    (entry / UNFINISHED).unlink(missing_ok=True)
                 if list(entry.iterdir()) == [entry / LABEL]:
                     (entry / LABEL).unlink()
 
@@ -136,7 +135,7 @@ def _write_label(folder: Path, source: str) -> Path:
 
 def _build_store(folder: Path, source: str, fill: Fill) -> TokenStore:
     entry = folder.parent
-    fill(folder, entry / _UNFINISHED)
+    fill(folder, entry / UNFINISHED)
     with ExitStack() as hold:
         try_lock(hold.enter_context(_write_label(folder, source).open("rb")), shared=True)
         store = TokenStore(folder.rename(entry.with_name(f"{entry.name}-{secrets.token_hex(4)}")))

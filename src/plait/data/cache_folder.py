@@ -12,6 +12,8 @@ from plait.flock import try_lock
 DAYS_KEPT = 30
 LABEL = "source"
 """The file in each entry that names its source. Processes that use the entry touch it, and hold a lock on it."""
+UNFINISHED = "unfinished"
+"""The file in which an entry that is being built keeps its work for a later start."""
 _DAY = 24 * 3600
 
 
@@ -43,6 +45,10 @@ class CacheEntry:
         with suppress(FileNotFoundError):
             return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
         return 0
+
+    @property
+    def is_unfinished(self) -> bool:
+        return (self.folder / UNFINISHED).exists()
 
     def remove(self) -> bool:
         """Remove the entry unless a process uses it. Without locks, it is taken to be in use for a day."""

@@ -53,7 +53,7 @@ class _BoundedDigest:
         self.hash.update(content)
 
 
-class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _StatePickler(cloudpickle.Pickler):
     """Goes into the user's functions, classes and modules, which pickle would only name. Nothing loads the result."""
 
     def __init__(self, file: _BoundedDigest) -> None:

@@ -5,6 +5,7 @@ time, and a rank that fails, stops or dies ends the work as it would in any othe
 """
 
 import pickle
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +24,7 @@ from plait.watched import Waits, waits
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_DELIVERIES = 0.02
+_SECONDS_BETWEEN_DELIVERIES, _SECONDS_TO_UNWIND = 0.02, 3
 
 
 class _Letter(NamedTuple):
@@ -51,13 +52,22 @@ class Requests:
 
     def run(self, call: str, work: Callable[[], T]) -> T:
         """Like `run_with_heartbeat`. Requests are served until every rank's `work` has ended."""
+        has_unwound = threading.Event()
+
+        def watched_work() -> T:
+            try:
+                return work()
+            finally:
+                has_unwound.set()
+
         try:
-            return run_with_heartbeat(call, work, partial(self._deliver, call), _SECONDS_BETWEEN_DELIVERIES)
+            return run_with_heartbeat(call, watched_work, partial(self._deliver, call), _SECONDS_BETWEEN_DELIVERIES)
         finally:
             self._has_ended = True
             self._server.shutdown(wait=False, cancel_futures=True)
             while self._awaited:
                 self._awaited.popitem()[1].set_exception(_ended())
+            has_unwound.wait(_SECONDS_TO_UNWIND)  # so that it ends its processes before this one exits
 
     def _deliver(self, call: str) -> None:
         by_rank = defaultdict(list)

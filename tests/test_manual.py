@@ -1,8 +1,10 @@
 """The manual's links resolve, its commands use real settings and files, and its Python examples run."""
 
+import ast
 import json
 import math
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -10,12 +12,14 @@ import torch
 from transformers import AutoProcessor
 
 import plait
+from plait.config.loading import load_yaml
 from plait.training.recipes import read_recipe
 from tests.support.pictures import draw_picture
 from tests.support.processors import save_toy
 
 ROOT = Path(__file__).parents[1]
-MANUAL = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 PAGES = sorted({*MANUAL, *ROOT.glob("*.md")})
 
 
@@ -38,6 +42,11 @@ def links_of(page):
     prose = re.sub(r"`[^`\n]*`", "", without_code_blocks(page))
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
     return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
+
+
+def settings_in(page):
+    """Return the `key=value` arguments of each piece of inline code that starts with one."""
+    return map(shlex.split, re.findall(r"`('?[a-z]+\.[\w.]+=[^`]*)`", without_code_blocks(page)))
 
 
 def python_examples(page, model):
@@ -68,11 +77,41 @@ def test_repository_paths_exist(page):
 def test_commands_have_settings_and_files_that_exist(file, monkeypatch):
     monkeypatch.chdir(ROOT)
     text = file.read_text().replace("\\\n", "")
-    for line in re.findall(r"^plait \w+ (?!.*key=value).*", text, re.MULTILINE):
+    for line in re.findall(r"^ *(?:torchrun .* -m )?plait \w+ (?!.*key=value).*", text, re.MULTILINE):
         words = line.partition("#")[0].split()
         read_recipe({"model.name": "some/model"}, [word for word in words if re.match(r"[\w.]+=", word)])
-        for path in re.findall(r"examples/[\w.]+|[\w/]+\.jsonl", line):
+        for path in re.findall(r"examples/[\w./]+|[\w/]+\.jsonl", line):
             assert Path(path).exists(), line
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/*.yaml")), ids=name_of)
+def test_example_recipes_are_valid_and_listed(recipe):
+    read_recipe(recipe)
+    assert (recipe.resolve(), "") in links_of(ROOT / "examples/README.md")
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=name_of)
+def test_a_guide_quotes_its_recipe_and_offers_valid_changes(guide):
+    text = guide.read_text()
+    ((name, quoted),) = re.findall(r"\[`(examples/\w+\.yaml)`\]\S+:\n\n```yaml\n(.*?)```", text, re.DOTALL)
+    assert quoted == re.sub(r"\A(#.*\n)+", "", (ROOT / name).read_text())
+    for section in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        read_recipe({"model.name": "some/model"} | load_yaml(section))
+    for settings in settings_in(guide):
+        read_recipe(ROOT / name, settings)
+
+
+def test_troubleshooting_has_valid_settings_and_quotes_real_messages():
+    page = ROOT / "docs/troubleshooting.md"
+    for settings in settings_in(page):
+        read_recipe(ROOT / "examples/chat.yaml", settings)
+
+    trees = (ast.parse(file.read_text()) for file in ROOT.glob("src/plait/**/*.py"))
+    source = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    messages = re.findall(r"^\| `([^`]* [^`]*)`|`([^`\n]*…[^`\n]*)`", without_code_blocks(page), re.MULTILINE)
+    parts = [part.strip() for message in messages for part in "".join(message).split("…")]
+    assert len(parts) > 10
+    assert [part for part in parts if part not in source] == []
 
 
 def test_the_engine_script_trains_and_exports(gpt2_folder, tmp_path, capsys):

@@ -84,6 +84,7 @@ def test_a_run_on_two_ranks_its_folder_and_its_evaluation(words, tmp_path):
     loss, targets = hf_loss(folder / "model")
     assert metrics[-1]["eval_loss"] == pytest.approx(loss, rel=1e-5)
     scores = json.loads(command("eval", str(folder), "train.device=cpu", "--json").stdout)
+    assert scores.pop("accuracy") == metrics[-1]["eval_accuracy"]
     assert scores == pytest.approx(
         {"loss": loss, "perplexity": math.exp(loss), "rows": 10, "targets": targets}, rel=1e-5
     )

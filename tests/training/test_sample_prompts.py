@@ -101,7 +101,9 @@ def test_every_layout_has_the_same_samples(settings, tmp_path, pooled_ranks, lay
     assert samples_of(plait.train(settings | {"layout": layout, "output.dir": tmp_path / "split"})) == alone
 
 
-def test_a_text_is_a_users_message_in_a_run_on_chats(settings, tmp_path):
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_text_is_a_users_message_in_a_run_on_chats(settings, tmp_path, streams):
+    settings |= {"data.streaming": streams}
     (tmp_path / "rows.jsonl").write_text((json.dumps({"messages": CHAT}) + "\n") * 4)
     run = plait.train(settings | {"train.sample_prompts": ["the cat", CHAT, {"text": "the cat"}], "train.steps": 2})
     tokenizer = AutoTokenizer.from_pretrained(run / "model")

@@ -54,7 +54,7 @@ class Outlook(Callback):
         epochs = steps / rows.steps_per_epoch(self._batch_size)
         tokens = round(epochs * sum(rows.samples_per_epoch) * rows.mean_tokens())
         length += f", which is {epochs:.3g} epoch{'s' * (epochs != 1)} and about {format_count(tokens, 'tokens')}"
-        return length + " before their completions" * (things == "prompts"), tokens
+        return (f"{length} before their completions", 0) if things == "prompts" else (length, tokens)
 
 
 def _time_in(seconds: float) -> str:

@@ -270,6 +270,9 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if isinstance(settings := recipe.objective_settings, RewardedSection) and not settings.has_tools:
         for key in settings.model_dump(include=set(settings.tool_keywords), exclude_defaults=True):
             yield f"{objective}.{key}", "there are no tools", f"Set {objective}.tools, or drop it"
+    sources = [*recipe.data.train, *(held_out if isinstance(held_out, list) else ())]
+    if recipe.data.transform and sources and all(source.transform for source in sources):
+        yield "data.transform", "each source has a transform of its own", "Call it from those, or drop it"
     if objective in ("dpo", "orpo", "kto", "reward", "ppo", "grpo"):
         for key in recipe.data.model_dump(include={"targets", "join_texts"}, exclude_defaults=True):
             yield f"data.{key}", f"train.objective is {objective}", "Drop it"

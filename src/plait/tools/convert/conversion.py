@@ -82,6 +82,16 @@ def convert(path: Path, ranks: int | None = None, objective: str | None = None, 
     return Conversion(format_recipe(framework, draft.settings, notes), account, notes)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Writes a text of several lines, such as a template, as a block."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
 def format_recipe(framework: str, settings: Mapping[str, Any], notes: list[str]) -> str:
     order = [
         f"{name}.{key}"
@@ -98,7 +108,7 @@ def format_recipe(framework: str, settings: Mapping[str, Any], notes: list[str])
     comments = [f"# Converted from {framework}. Run it with: plait train RECIPE.yaml{''.join(missing)}"]
     for note in notes:
         comments += _COMMENTS.wrap(note)
-    return "\n".join([*comments, yaml.safe_dump(sections, sort_keys=False) if sections else ""])
+    return "\n".join([*comments, yaml.dump(sections, Dumper=_Dumper, sort_keys=False) if sections else ""])
 
 
 def _with_path(value: Any, old: str, new: str) -> Any:

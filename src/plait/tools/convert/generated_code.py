@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from pprint import pformat
 from textwrap import indent
 from typing import Any
 
@@ -37,7 +36,7 @@ class GeneratedCode:
         The function must need nothing from its module, so it has its imports and helpers inside.
         """
         self._sources[inspect.getsource(function)] = None
-        literals = "".join(f"{key}={pformat(value, sort_dicts=False)},\n" for key, value in arguments.items())
+        literals = "".join(f"{key}={value!r},\n" for key, value in arguments.items())
         name = self._calls.setdefault((function.__name__, literals), f"transform_{len(self._calls) + 1}")
         return f"{self.path}:{name}"
 

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 RowKind = Literal["examples", "pairs", "unpaired", "prompts"]
 """What an objective takes the rows of the data as."""
 
-Targets = Literal["replies", "last_reply", "whole_chats", "all"]
-"""Which tokens of an example count in the loss. `whole_chats` means all, except in a row with a prompt of its own."""
+Targets = Literal["replies", "last_reply", "completions", "all"]
+"""Which tokens count in the loss. `completions` are all that follow a row's prompt, and `messages` have no prompt."""
 
 
 class Reading(NamedTuple):

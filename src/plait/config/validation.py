@@ -274,8 +274,9 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if recipe.data.transform and sources and all(source.transform for source in sources):
         yield "data.transform", "each source has a transform of its own", "Call it from those, or drop it"
     if objective in ("dpo", "orpo", "kto", "reward", "ppo", "grpo"):
-        for key in recipe.data.model_dump(include={"targets", "join_texts"}, exclude_defaults=True):
-            yield f"data.{key}", f"train.objective is {objective}", "Drop it"
+        for key, value in recipe.data.model_dump(include={"targets", "join_texts"}, exclude_defaults=True).items():
+            if not (objective in ("dpo", "orpo", "kto") and value in ("completions", "last_reply")):
+                yield f"data.{key}", f"train.objective is {objective}", "Drop it"
     if "server" not in recipe.rollout.model_fields_set:
         for key in recipe.rollout.model_dump(exclude_defaults=True):
             yield f"rollout.{key}", "the ranks sample", "Set rollout.server, or drop it"

@@ -109,8 +109,8 @@ class GroupTokenizer:
             records = with_images(fields, make_records(fields, reads), self._encoder.processor is not None)
             if reads == "unpaired" and "label" in fields.schema:
                 fields.flag("label")  # which is then no unused column
-            if reads == "examples" and self._targets != "replies":
-                records = (with_targets(fields, records[0], self._targets),)
+            if reads != "prompts" and self._targets != "replies":
+                records = tuple(with_targets(fields, record, self._targets) for record in records)
             if self._tools is not None:
                 records = (with_tools(records[0], self._tools, row.place),)
             may_lack_images = self._encoder.image_token is not None and not images_of(records[0])

@@ -29,7 +29,7 @@ class PromptCompletion:
     """It is `None` where the model is to generate it."""
     images: tuple[ImageRef, ...] = ()
     """An image for each `IMAGE_MARK` in the texts."""
-    trains_on_all: bool = False
+    targets: Targets = "replies"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Chat:
     """The names in `data.columns.ignore`, in lower case."""
     images: tuple[ImageRef, ...] = ()
     """An image for each `IMAGE_MARK` in the messages."""
-    trains_on_all: bool = False
+    targets: Targets = "replies"
 
 
 Record = TokenIds | PromptCompletion | Document | Chat
@@ -89,11 +89,11 @@ def make_records(fields: RowFields, reads: RowKind) -> tuple[Record, ...]:
 
 
 def with_targets(fields: RowFields, record: Record, targets: Targets) -> Record:
-    """Applies `data.targets` to an example."""
+    """Apply `data.targets`."""
     if isinstance(record, Chat) and targets == "last_reply":
         return replace(record, target_turns=record.target_turns and record.target_turns[-1:])
-    is_whole = targets == "all" or (targets == "whole_chats" and fields.schema == ("messages",))
-    return replace(record, trains_on_all=True) if is_whole and isinstance(record, Chat | PromptCompletion) else record
+    targets = "all" if targets == "completions" and fields.schema == ("messages",) else targets
+    return replace(record, targets=targets) if isinstance(record, Chat | PromptCompletion) else record
 
 
 def _make_labelled(fields: RowFields) -> Record:

@@ -167,8 +167,9 @@ class RecordTokenizer:
             self.counts["straddling"] += bool(
                 isinstance(record, PromptCompletion) and first < stop and offsets[first][0] < start
             )
-        if not isinstance(record, TokenIds) and record.trains_on_all:
-            labels[:] = ids
+        if not isinstance(record, TokenIds) and record.targets in ("completions", "all"):
+            is_added = np.logical_or.accumulate(labels != NO_TARGET) | (record.targets == "all")
+            labels[is_added] = ids[is_added]
         for end, token in text.stops:
             labels[bisect_left(offsets, end, key=_START) :][:1] = self.tokenizer.convert_tokens_to_ids(token)
         if not (isinstance(record, PromptCompletion) and self.adds_eos):

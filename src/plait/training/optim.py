@@ -56,7 +56,8 @@ class LRSchedule:
     def rate(self, settings: OptimizerSection, done: int) -> float:
         """Returns what `optimizer.lr` has become after `done` steps. The last rate is never zero."""
         if done < self.warmup:
-            return settings.lr * (done + (not settings.warmup_from_zero)) / self.warmup
+            from_zero = settings.warmup_from_zero and self.steps > 1  # or the run would train nothing
+            return settings.lr * (done + (not from_zero)) / self.warmup
         return settings.min_lr + (settings.lr - settings.min_lr) * self._decay(settings, done)
 
     def apply(self, optimizer: optim.Optimizer, settings: OptimizerSection, done: int) -> None:

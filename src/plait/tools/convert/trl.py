@@ -57,6 +57,8 @@ def convert_trl(draft: RecipeDraft, config: ForeignConfig) -> None:
         draft.carry(target, config.read(kind, key))
     _carry_tokenizer(draft, config)
     _carry_data(draft, config)
+    if trainer.objective in ("dpo", "kto", "orpo"):
+        draft.set("data.targets", "completions")
     packing = _carry_sft(draft, config) if name == "sft" else None
     carry_training_arguments(draft, config, packing, draft.settings.get("grpo.group_size", 1))
     if carry_rest := {"dpo": carry_dpo, "cpo": _carry_cpo, "grpo": carry_grpo, "ppo": _carry_ppo}.get(name):
@@ -231,7 +233,7 @@ def _carry_mixer(draft: RecipeDraft, config: ForeignConfig) -> None:
 def _carry_sft(draft: RecipeDraft, config: ForeignConfig) -> ConfigEntry:
     """Returns the switch for packing."""
     replies, completions = config.read(bool, "assistant_only_loss"), config.read(bool, "completion_only_loss")
-    targets = "replies" if replies.value else "all" if completions.value is False else "whole_chats"
+    targets = "replies" if replies.value else "all" if completions.value is False else "completions"
     draft.set("data.targets", targets, replies, completions)
     column = config.read(str, "dataset_text_field")
     if column.value not in (None, "text"):

@@ -166,7 +166,8 @@ class ForeignConfig:
     def read(self, kind: Any, *aliases: str) -> ConfigEntry:
         """Return the first of the keys that the config has, validated as the type `kind`."""
         entry = self._find(aliases)
-        if entry.written is not None and not entry.is_deferred:
+        is_required = kind is not bool and self.defaults.get(aliases[0]) is not None  # so no script fills it in
+        if entry.written is not None and (is_required or not entry.is_deferred):
             try:
                 entry.value = _adapter(kind).validate_python(entry.written)
             except ValidationError as error:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import plait
@@ -12,6 +13,8 @@ from plait.training.recipes import read_recipe
 from tests.support.data import targets_of
 from tests.support.models import save_with_tokenizer, tiny
 from tests.support.objectives import write_rows
+from tests.support.pictures import draw_picture
+from tests.support.processors import save_toy
 from tests.support.runs import PAIRS, metrics_of, small_run
 
 
@@ -96,3 +99,14 @@ def test_orpo_can_leave_the_prompt_out(model, tmp_path):
 def test_a_setting_without_effect_is_refused(model, tmp_path, settings):
     with pytest.raises(plait.Refusal, match="would have no effect"):
         plait.train(small_run(model, tmp_path) | settings)
+
+
+def test_the_projector_is_frozen_by_that_word(tmp_path):
+    settings = small_run(save_toy("llava", tmp_path / "toy"), tmp_path) | {"model.freeze": "projector"}
+    draw_picture(path=tmp_path / "a.png")
+    write_rows(tmp_path / "rows.jsonl", [{"images": ["a.png"], "prompt": "the cat", "completion": " sat"}])
+    run = plait.train(settings | {"output.loggers": []})
+    before, after = (load_file(each / "model.safetensors") for each in (tmp_path / "toy", run / "model"))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed
+    assert [name in changed for name in before if "projector" in name] == [False] * 4

@@ -8,16 +8,13 @@ from pathlib import Path
 import pytest
 import yaml
 from transformers import AutoTokenizer
-from typer.testing import CliRunner
 
-from plait.cli.app import app
 from plait.config.user_code import load_function
 from plait.errors import Refusal
 from plait.tools.convert.conversion import convert
-from plait.training.inputs import Inputs
-from plait.training.recipes import read_recipe
 from tests.support.data import targets_of
 from tests.support.models import save_with_tokenizer
+from tests.support.runs import command
 
 TRL = "model_name_or_path: a/b\n"
 FACTORY = TRL + "stage: sft\n"
@@ -94,6 +91,8 @@ def assert_gives(conversion, expected):
             "push_to_hub: true; hub_model_id: me/mine; hub_private_repo: false",
             "output.hub=me/mine output.hub_public=true",
         ),
+        ("datasets: [{path: c/d, data_dir: en}]", "data.train.0.path=c/d data.train.0.data_files=[en/**]"),
+        ("streaming: true; max_steps: 9; save_strategy: epoch", "output.save_every=null"),
         ("push_to_hub: true; hub_model_id: mine", "output.hub=null"),
         (
             "dataset_streaming: true; max_steps: 9; save_steps: 0.5",
@@ -209,7 +208,7 @@ def test_what_would_change_the_training_is_refused(converted, config, message):
 
 def test_the_options_say_what_the_file_doesnt(converted):
     converted(TRL + "beta: 0.2")
-    result = CliRunner().invoke(app, ["convert", "config.yaml", "--objective", "kto", "--ranks", "4"])
+    result = command("convert", "config.yaml", "--objective", "kto", "--ranks", "4")
     assert yaml.safe_load(result.stdout)["kto"] == {"beta": 0.2}
     assert yaml.safe_load(result.stdout)["train"]["batch_size"] == 32
     assert "# - " not in result.stdout
@@ -330,11 +329,11 @@ def test_each_source_gets_its_own_format_and_then_the_template(converted, templa
     )
     Path("data/a_test.json").write_text(json.dumps([{"instruction": "I", "input": "X", "output": "O"}] * 2))
     Path("data/b.json").write_text(json.dumps([{"conversations": [QUESTION, ANSWER]}]))
-    recipe = read_recipe(yaml.safe_load(conversion.recipe), ["data.max_length=512", "model.config.n_positions=512"])
-    rows, _ = Inputs(recipe).rows("examples", True)
-    assert len(rows) == 2
-    assert tokenizer.decode(rows.rows(0)[0][0]).endswith(text)
-    assert [targets_of(tokenizer, rows.rows(row)[0][1].tolist()) for row in (0, 1)] == [["O</s>"], ["A</s>"]]
+    Path("recipe.yaml").write_text(conversion.recipe)
+    shown = command("preview", "recipe.yaml", "data.max_length=512", "model.config.n_positions=512", "--json")
+    rows = [json.loads(line) for line in shown.stdout.splitlines()]
+    assert tokenizer.decode(rows[0]["input_ids"]).endswith(text)
+    assert [targets_of(tokenizer, row["labels"]) for row in rows] == [["O</s>"], ["A</s>"]]
 
 
 def test_a_row_of_v1_becomes_a_chat(converted):

@@ -1,5 +1,7 @@
 """The settings that converted configs rely on, and that no comparison with TRL covers."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,14 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import plait
 from plait.config.lora import Lora
 from plait.models.adapters import Adapters
-from plait.training.inputs import Inputs
-from plait.training.recipes import read_recipe
 from tests.support.data import targets_of
 from tests.support.models import save_with_tokenizer, tiny
 from tests.support.objectives import write_rows
 from tests.support.pictures import draw_picture
 from tests.support.processors import save_toy
-from tests.support.runs import PAIRS, metrics_of, small_run
+from tests.support.runs import PAIRS, as_arguments, command, metrics_of, small_run
 
 
 @pytest.fixture(scope="module")
@@ -23,21 +23,21 @@ def model(tmp_path_factory):
     return save_with_tokenizer(tmp_path_factory.mktemp("model"), "llama", num_hidden_layers=4)
 
 
-def rows_of(settings):
-    return Inputs(read_recipe(settings)).rows("examples", True)
+def printed(name, settings):
+    return json.loads(command(name, *as_arguments(settings), "--json").stdout)
 
 
 def test_only_the_last_reply_can_be_the_target(model, tmp_path):
     settings = small_run(model, tmp_path) | {"data.targets": "last_reply", "data.max_length": 128}
     chat = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
     write_rows(tmp_path / "rows.jsonl", [{"messages": chat}])
-    labels = rows_of(settings)[0].rows(0)[0][1].tolist()
+    labels = printed("preview", settings)["labels"]
     assert targets_of(AutoTokenizer.from_pretrained(model), labels) == ["d</s>"]
 
 
 @pytest.mark.parametrize(("wanted", "held_out"), [(3, 3), (2000, 5)])
 def test_a_number_of_rows_is_held_out_up_to_half(model, tmp_path, wanted, held_out):
-    assert [*map(len, rows_of(small_run(model, tmp_path) | {"data.eval": wanted}))] == [10 - held_out, held_out]
+    assert printed("eval", small_run(model, tmp_path) | {"data.eval": wanted})["rows"] == held_out
 
 
 @pytest.mark.parametrize(("family", "layers"), [("llama", {"q_proj", "v_proj"}), ("gpt2", {"c_attn"})])

@@ -18,8 +18,8 @@ from plait.tools.convert.colossalai import convert_colossalai
 from plait.tools.convert.core import ConfigEntry, ForeignConfig, RecipeDraft
 from plait.tools.convert.deepspeed import convert_deepspeed, is_deepspeed
 from plait.tools.convert.generated_code import GeneratedCode
-from plait.tools.convert.llamafactory import convert_llamafactory
-from plait.tools.convert.llamafactory_v1 import convert_llamafactory_v1, is_v1
+from plait.tools.convert.llamafactory.converter import convert_llamafactory
+from plait.tools.convert.llamafactory.v1 import convert_llamafactory_v1, is_v1
 from plait.tools.convert.parsing import RuntimeValue, is_python, quote
 from plait.tools.convert.trl import convert_trl
 from plait.training.recipes import KEYS_OF_CONFIGS, read_recipe

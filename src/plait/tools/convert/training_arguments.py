@@ -6,6 +6,7 @@ A converter gives its config the tool's own defaults and names with `ForeignConf
 import re
 from math import ceil, prod
 
+from plait.config.values import parse_epochs
 from plait.tools.convert.accelerate import convert_accelerate
 from plait.tools.convert.core import (
     LAUNCH,
@@ -98,6 +99,10 @@ def carry_training_arguments(
     _carry_evaluation(draft, config)
     _carry_output(draft, config)
     _carry_hub(draft, config)
+    for key in ("train.eval_every", "output.save_every"):
+        if draft.settings.get("data.streaming") and parse_epochs(draft.settings.get(key)):
+            del draft.settings[key]
+            draft.notes.append(f"A stream has no epochs to count, so {key} is left at its default.")
     draft.carry("train.clip", config.read(NonNegativeFloat, "max_grad_norm"))
     draft.carry("train.seed", config.read(NonNegativeInt, "seed"))
     order = config.read_name("train_sampling_strategy")

@@ -1,5 +1,6 @@
 """Converts the YAML of TRL's command, and that of alignment-handbook, which adds a mixture and a template to it."""
 
+import os
 import re
 from fnmatch import fnmatchcase
 from math import ceil
@@ -44,6 +45,8 @@ _REWARDS: dict[str, dict[str, Any]] = {
     "get_soft_overlong_punishment": {"name": "soft_overlong", "max_completion_len": 1280, "soft_punish_cache": 256},
 }
 _SCALINGS = {"true": "group", "false": "none", **{name: name for name in ("group", "batch", "none")}}
+_DECIDING_ROLES = ("messages", "text", "chosen", "rejected")
+"""Naming these selects a row's format. plait finds the other columns by their names."""
 _FILE_LOADERS = ("json", "csv", "parquet", "arrow", "text")
 
 
@@ -178,28 +181,24 @@ def _source(draft: RecipeDraft, item: ForeignConfig) -> dict[str, Any]:
         item.read(str, "data_dir"),
     )
     source: dict[str, Any] = {"path": path, "config": item.read(str, "name", "config")}
+    split = item.with_defaults({"split": "train"}).read(str, "split")
     if path.value is None:
         draft.refusals.append(f"{quote('.'.join(item.prefix))} has no path")
     elif files.value or folder.value:
-        if path.value not in _FILE_LOADERS and not Path(path.value).is_dir():
-            draft.refuse(
-                files if files.value else folder, "plait reads whole splits of a hub's data set. Download these"
-            )
-        root = Path("" if path.value in _FILE_LOADERS else path.value, folder.value or "")
-        listed = files.value if isinstance(files.value, list) else [files.value or ""]
-        paths = [str(root / name) for name in listed]
-        source["path"] = paths if paths[1:] else paths[0]
+        is_local = path.value in _FILE_LOADERS or os.path.isdir(path.value)  # noqa: PTH112 (it may be no valid path)
+        root = Path(path.value if is_local and path.value not in _FILE_LOADERS else "", folder.value or "")
+        listed = files.value if isinstance(files.value, list) else [files.value or ("" if is_local else "**")]
+        names = [str(root / name) for name in listed]
+        source |= {"path": names if names[1:] else names[0]} if is_local else {"data_files": names}
+        if is_local and files.value:  # datasets calls these files `train`, whatever their names say
+            split.value = re.sub("^train", "all", split.value)
         for entry in (path, files, folder):
             entry.mapped_to.append("data.train")
-    split = item.with_defaults({"split": "train"}).read(str, "split")
-    if files.value:  # datasets calls the files `train`, whatever their names say
-        split.value = re.sub("^train", "all", split.value)
     source |= {"split": split, "weight": item.read(NonNegativeFloat, "fraction")}
     if source["weight"].value is not None:
         draft.notes.append("An epoch has as many rows as all sources. TRL's ends when one source has none left.")
     columns = item.read(Words, "columns")
-    roles = {role: name for role in ("messages", "text", "chosen", "rejected") for name in COLUMN_NAMES[role]
-             if name in (columns.value or ())}  # fmt: skip
+    roles = {role: name for name in columns.value or () for role in _DECIDING_ROLES if name in COLUMN_NAMES[role]}
     columns.drop("plait finds these columns by their names")
     columns.value = roles or None
     return source | {"columns": columns, "transform": _sampling(draft, item.read(NonNegativeFloat, "weight"))}

@@ -19,7 +19,7 @@ from plait.tools.convert.core import (
     RankCount,
     RecipeDraft,
 )
-from plait.tools.convert.llamafactory import carry_adapter, carry_bits, carry_freezing, carry_preference_loss
+from plait.tools.convert.llamafactory.converter import carry_adapter, carry_bits, carry_freezing, carry_preference_loss
 from plait.tools.convert.parsing import quote
 from plait.tools.convert.row_functions import llamafactory_v1_row
 from plait.tools.convert.training_arguments import DEFAULTS, NOT_TRAINING, carry_model, carry_training_arguments

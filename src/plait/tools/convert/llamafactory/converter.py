@@ -18,7 +18,7 @@ from plait.tools.convert.core import (
     RankCount,
     RecipeDraft,
 )
-from plait.tools.convert.llamafactory_data import carry_datasets, carry_template
+from plait.tools.convert.llamafactory.datasets import carry_datasets, carry_template
 from plait.tools.convert.lora import carry_lora
 from plait.tools.convert.parsing import quote
 from plait.tools.convert.training_arguments import DEFAULTS, NOT_TRAINING, carry_model, carry_training_arguments

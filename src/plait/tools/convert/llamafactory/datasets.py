@@ -28,7 +28,6 @@ _UNSUPPORTED = {
     "plait doesn't train on video or sound": "columns.videos columns.audios",
     "plait reads local files and the Hugging Face hub. Download it, and give it as file_name": "script_url "
     "cloud_file_name ms_hub_url om_hub_url",
-    "plait reads whole splits of a hub's data set. Download that folder, and give it as file_name": "folder",
 }
 
 
@@ -147,6 +146,9 @@ def _source(draft: RecipeDraft, config: ForeignConfig, entry: ForeignConfig, sta
     split = entry.with_defaults({"split": "train"}).read(str, "split")
     source: dict[str, Any] = {"path": hub, "config": entry.read(str, "subset"), "split": split}
     if hub.value:
+        folder = entry.read(str, "folder")
+        folder.value = folder.value and [f"{folder.value}/**"]
+        source["data_files"] = folder
         entry.drop({"the Hugging Face hub has it": "ms_hub_url om_hub_url file_name"})
     elif file.value:
         file.value = str(entry.path.absolute().parent / file.value)
@@ -165,7 +167,7 @@ def _source(draft: RecipeDraft, config: ForeignConfig, entry: ForeignConfig, sta
         draft.notes.append("num_samples takes a data set's first rows, each once. LlamaFactory draws them at random.")
     source |= _format(draft, config, entry, stage)
     draft.refuse_changes(entry, _UNSUPPORTED)
-    entry.drop({"this stage or formatting doesn't read it": "columns tags"})
+    entry.drop({"this stage or formatting doesn't read it": "columns tags folder"})
     return source
 
 

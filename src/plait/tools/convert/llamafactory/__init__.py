@@ -1,0 +1,1 @@
+"""Converts LlamaFactory's configs."""

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 import plait
 from plait.errors import Refusal
 from plait.training.best_metric import check_best, known_metrics, mode_of
+from plait.training.objectives.registry import built_in_objectives
 from plait.training.recipes import read_recipe
 from plait.training.run import best
 from plait.training.run.checkpoints import CheckpointManager
@@ -196,6 +197,11 @@ def recipe_with(settings):
 def test_what_the_recipe_shows_is_refused_without_a_model(settings, message):
     with pytest.raises(Refusal, match=message):
         check_best(recipe_with(settings))
+
+
+def test_a_built_in_objective_says_which_metrics_it_has():
+    needs = {"grpo.reward": "r.py:long", "ppo.reward": "r.py:long", "distill.teacher": "m"}
+    assert all(known_metrics(recipe_with(needs | {"train.objective": name})) for name in built_in_objectives())
 
 
 def test_directions_of_built_in_metrics():

@@ -27,7 +27,8 @@ class DFT(Objective):
     def traits(cls, settings: DFTSettings) -> Traits:
         if bool(settings.teacher) != bool(settings.kl_weight):
             raise Refusal("dft.kl_weight is the weight of the KL divergence from dft.teacher. Set both, or neither.")
-        return Traits(replays_head=True, teacher=settings.teacher)
+        metrics = ("cross_entropy", *["kl"] * bool(settings.teacher))
+        return Traits(replays_head=True, teacher=settings.teacher, eval_metrics=metrics)
 
     def __init__(self, setup: Setup, teacher: str | None, kl_weight: float) -> None:
         self.engine, self.kl_weight = setup.policy(), kl_weight

@@ -308,11 +308,10 @@ def test_colossalai(converted, config, expected):
     ("config", "message"),
     [
         ("learning_rate: 1e-4\nfp16: true\ntrain_batch_size_warmup: 2", "train_batch_size_warmup: plait doesn't know"),
-        ("base_model: a/b\nbf16: auto\nfsdp_config: {fsdp_version: 2}\nlearning_rate: 1e-4", "a config of Axolotl"),
         ("gradient_accumulation_steps: 2\nbf16: true\nrate: 1", "no setting of TRL"),
     ],
 )
-def test_another_trainers_config_is_refused_by_name(converted, config, message):
+def test_keys_that_deepspeed_shares_with_trainers_dont_make_its_config(converted, config, message):
     with pytest.raises(Refusal, match=message):
         converted(config, "config.yaml")
 

@@ -116,7 +116,7 @@ def test_an_objective_keeps_its_state(gpt2_folder, tmp_path):
         ({"train.objective": "own.py:Broken"}, r"own\.py, line 22: KeyError"),
         ({"train.objective": "own.py:function"}, r"derives from plait\.Objective"),
         ({"train.objective": "own.py:Count"}, r"has no class Count\. It defines: Counting"),
-        ({"train.objective": "DPO"}, r"one of sft, distill, dpo"),
+        ({"train.objective": "DPO"}, r"one of sft, dft, distill, dpo"),
         ({"objective": "dpo"}, r"Set train\.objective=dpo"),
         ({"train.objective": "dpo"}, r"line 1: the row has 'prompt', 'completion'\. It needs `prompt`, `chosen`"),
         ({"train.objective": "ppo"}, r"ppo\.reward is required"),

@@ -188,6 +188,7 @@ def _format(draft: RecipeDraft, config: ForeignConfig, entry: ForeignConfig, sta
         draft.refusals.append(f"{quote(entry.prefix[0])} has no column for {', '.join(lacking)}, which {stage} needs")
     if bool(ranking.value) != (stage in ("dpo", "rm")):
         draft.refusals.append(f"{quote(entry.prefix[0])}: dpo and rm need ranking, and no other stage takes it")
+    result: dict[str, Any]
     if stage == "pt":
         used, result = [given.get("prompt", ConfigEntry())], {"columns": {"text": columns.get("prompt")}}
     else:

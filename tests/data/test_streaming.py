@@ -247,6 +247,12 @@ def test_the_first_steps_draw_from_all_over_a_sorted_file(data, tmp_path, tokeni
     assert numbers != numbers_in(data(FORMATS[name](tmp_path), train__seed=1).steps(4)[0], tokenizer)
 
 
+@pytest.mark.parametrize(("name", "warns"), [("xz", True), ("csv", True), ("jsonl", False), ("parquet", False)])
+def test_a_large_file_that_cannot_be_shuffled_whole_gets_a_warning(data, tmp_path, caplog, name, warns):
+    data(FORMATS[name](tmp_path)).feed()
+    assert ("stay near their neighbours" in caplog.text) is warns
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 17, 64, 65])
 def test_pieces_come_in_a_permutation(size):
     assert sorted(windows._permute(index, size, (0,)) for index in range(size)) == list(range(size))
@@ -351,8 +357,7 @@ def test_a_bad_row_is_refused_in_the_same_words_or_skipped(data, tmp_path, token
         own.stored()
     with pytest.raises(PlaitError) as streamed:
         own.steps(18)
-    # The end of a span may come in place of the next row.
-    assert str(streamed.value).startswith(str(ordinary.value).partition("(")[0])
+    assert str(streamed.value).startswith(str(ordinary.value))
     own.settings["data.skip_bad_rows"] = True
     with caplog.at_level(logging.WARNING, "plait"):
         batches, positions = own.steps(18)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,7 @@ from plait.config.data_formats import file_format
 from plait.data.group_tokenizer import PrepareConfig
 from plait.data.readers.files import Cursor, DataFile, SourceRow, read_plain_text
 from plait.data.readers.source import Source
-from plait.data.readers.spans import Spans, TextSpans, find_spans
+from plait.data.readers.spans import JSON_BYTES, JsonSpans, Spans, TextSpans, find_spans
 from plait.errors import Refusal
 
 if TYPE_CHECKING:
@@ -93,6 +94,9 @@ class FileShards:
         except Refusal as refusal:
             _raise_if_of_system(refusal)
             if not cursor.on_bad_row:
+                if isinstance(spans, JsonSpans) and cursor.span:  # a span's end looks like that of a file cut short
+                    wider = replace(cursor, start=None, span=(cursor.span[0], cursor.span[1] + JSON_BYTES))
+                    deque(self._source.read_file(file, self._columns.is_usable, False, wider), maxlen=0)
                 raise
             rest = "these row groups" if spans and file_format(file.name) == "parquet" else "the file"
             cursor.on_bad_row(Refusal(f"{refusal} No row can be found after that, so the rest of {rest} is left out."))
@@ -125,7 +129,7 @@ class FileShards:
     def number_lines(self, texts: list[str]) -> list[str]:
         """Turn `line 3 after byte 65540` into a line of the file, as far as counting takes only a moment."""
         budget, whole = _MOST_COUNTED_BYTES, "\n".join(texts)
-        for file in (file for file in self._files if f"{file.name}, line" in whole):
+        for file in (file for file in (self._files if " after byte " in whole else ()) if f"{file.name}, line" in whole):
             named = re.compile(rf"(?<!\S){re.escape(file.name)}, line \d+ after byte (\d+)")
             before = _count_lines(file, {int(offset) for offset in named.findall(whole) if int(offset) <= budget})
             budget -= max(before, default=0)

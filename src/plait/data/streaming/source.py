@@ -20,7 +20,7 @@ from plait.data.store import DataStats
 from plait.data.streaming.items import Item, ItemWriter, digest_items
 from plait.data.streaming.shards import Shards, Unreadable
 from plait.data.streaming.survey import Survey
-from plait.data.streaming.windows import Position, Window, Windows
+from plait.data.streaming.windows import OPEN_PIECES, Position, Window, Windows
 from plait.errors import Refusal
 
 log = logging.getLogger("plait")
@@ -29,6 +29,10 @@ GROUP_ROWS, GROUP_ROWS_WITH_IMAGES, GROUP_SIZE = 512, 64, 2**19
 _SURVEY_ROWS, _SURVEY_TOKENS, _SURVEY_GROUPS = 512, 2**16, 8
 _TRIED_TWICE = 32
 _SECONDS_BETWEEN_LINES = 10
+_POORLY_SHUFFLED = (
+    "%s can be entered at few places, so its rows stay near their neighbours when they are shuffled. If they are "
+    "sorted, save them as uncompressed JSONL, in many row groups of Parquet, or in many files."
+)
 _ADDRESS = re.compile(r" at 0x\w+>")
 
 
@@ -241,6 +245,8 @@ class SourceStream:
             window.rows.clear()  # so that rows go as they are used
             if self._tokenizer.is_surveying and not window.start["rows"]:
                 self._tokenizer.check_repeatable(groups[0].rows[:_TRIED_TWICE])
+                if config.key and not window.ends_pass and window.start["pieces"] < OPEN_PIECES:
+                    log.warning(_POORLY_SHUFFLED, config.source.place)
             while groups:
                 if (group := groups.popleft()).number >= passed or not groups:
                     yield group

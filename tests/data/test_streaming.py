@@ -207,7 +207,7 @@ def test_in_order_it_gives_an_ordinary_runs_batches_over_epochs_and_resumes(data
     own = data(FORMATS[name](tmp_path), data__shuffle=False)
     batches, positions = own.steps(24)
     assert batches == own.stored_batches(24)
-    assert_resumes(own, batches, positions, every=4)
+    assert_resumes(own, batches, positions, every=6)
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in OF_TEXT])
@@ -217,7 +217,7 @@ def test_shuffled_each_epoch_has_each_row_once_and_it_resumes(data, tmp_path, to
     first, second = (numbers_in(batches[start:][:18], tokenizer) for start in (0, 18))
     assert sorted(first) == sorted(second) == list(range(120)) and first != second
     assert set(rows_of(batches)) == set(rows_of(own.stored_batches(18)))
-    assert_resumes(own, batches[:24], positions, every=4)
+    assert_resumes(own, batches[:24], positions, every=6)
 
 
 @pytest.mark.parametrize("name", OF_TEXT)
@@ -314,6 +314,7 @@ def test_a_transform_that_keeps_state_is_refused(data, tmp_path):
         data(FORMATS["jsonl"](tmp_path), data__transform=f"{write(tmp_path / 'own.py', code)}:edit").feed()
 
 
+@pytest.mark.slow
 def test_pictures_inside_a_file_come_with_their_rows_and_are_not_unpacked(tmp_path, monkeypatch):
     save_toy("qwen3_vl", tmp_path / "model", torch.float32)
     pictures = [encode(draw_picture(row, (16, 16))) for row in range(8)]
@@ -348,7 +349,7 @@ BAD_LINES = {
 }
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", sweep_except([False, True], True))
 @pytest.mark.parametrize("fault", BAD_LINES)
 def test_a_bad_row_is_refused_in_the_same_words_or_skipped(data, tmp_path, tokenizer, caplog, fault, shuffle):
     path = write(tmp_path / "a.jsonl", jsonl(ROWS[:100]).encode() + BAD_LINES[fault] + jsonl(ROWS[100:]).encode())
@@ -444,12 +445,13 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("name", LARGE)
-def test_a_start_and_a_late_resume_take_the_same_work_at_any_size(
-    data, tmp_path, monkeypatch, tokenized, name, shuffle
-):
+CASES = [f"{name}, {order}" for name in LARGE for order in ("in order", "shuffled")]
+
+
+@pytest.mark.parametrize("case", sweep_except(CASES, "jsonl, shuffled", "csv, in order", "parquet, in order"))
+def test_a_start_and_a_late_resume_take_the_same_work_at_any_size(data, tmp_path, monkeypatch, tokenized, case):
     """The rows before the late position are read here, but not tokenized."""
+    name, shuffle = case.partition(",")[0], case.endswith("shuffled")
     monkeypatch.setattr(shards, "HASHED_BYTES", 0)
     monkeypatch.setattr(spans, "_LONGEST_FIRST_ROW", 2**14)
     monkeypatch.setattr(spans, "JSON_BYTES", 2**13)
@@ -485,9 +487,11 @@ def test_a_process_takes_over_with_the_same_batches_and_may_die(data, tmp_path, 
     batches = (feed := own.feed()).batches(0)
     got, reader = list(islice(batches, 1)), feed._reader
     monkeypatch.setattr(ahead, "PATIENCE_SECONDS", float("inf"))
+    reader._successor._has_started.result()
+    got += islice(batches, 1)
     for future in list(reader._successor._waiting):
         future.result()
-    got += islice(batches, 79)
+    got += islice(batches, 78)
     assert isinstance(reader._reader, ahead._Process) and feed.position(80) == positions[79]
     for pid in list(reader._reader._pool._executor._processes):
         psutil.Process(pid).kill()

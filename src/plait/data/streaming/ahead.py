@@ -1,7 +1,7 @@
 """Keeps reading off the steps' time. A thread wouldn't, since Python's part of the work would hold the GIL.
 
 A process takes seconds to start and memory to keep. So rank 0 reads for itself while that costs little, and otherwise
-starts a process at its position, which takes over once it has caught up. If that is too slow, so does one with workers.
+starts a process, which takes over once it has caught up. If that is too slow, so does one with workers.
 """
 
 import logging
@@ -11,12 +11,12 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, Future
-from functools import cached_property, partial
+from functools import partial
 from math import ceil
 from typing import Any, NamedTuple
 
 from plait.data.streaming.mix import Drawn, Mix, MixConfig
-from plait.data.streaming.source import RowGroup, RowTokenizer, Tokens
+from plait.data.streaming.source import RowGroup, RowTokenizer, Tokenize, Tokens
 from plait.data.streaming.windows import Position
 from plait.data.workers import Pool, worker_count
 
@@ -70,7 +70,7 @@ class ReadAhead:
         self._successor = None
 
     def _read(self) -> Packed:
-        if (successor := self._successor) and successor.has(self._count):
+        if (successor := self._successor) and successor.has(self._count, self._position):
             self._successor = None
             self.close()
             self._reader = successor
@@ -86,11 +86,10 @@ class ReadAhead:
                 workers = min(max(2, 2 * self._reader.workers), worker_count())
                 self._may_start = workers > max(1, self._reader.workers)
             else:
-                cores = self._worked / max(elapsed - self._lost, 1e-3)
+                cores = max(self._worked, self._lost) / max(elapsed - self._lost, 1e-3)
                 workers = min(ceil(2 * cores), worker_count())
             if self._may_start:
-                reader = _Reader(self._config, self._position, self._batch_size, workers if workers > 1 else 0)
-                self._successor = _Process(reader, self._count)
+                self._successor = _Process(_Reader(self._config, self._batch_size, workers if workers > 1 else 0))
         self._reset_clock()
 
     def _reset_clock(self) -> None:
@@ -98,15 +97,21 @@ class ReadAhead:
 
 
 class _Process:
-    """A process that draws batches ahead, from the one with the index `first` on."""
+    """A process that draws batches ahead."""
 
-    def __init__(self, reader: "_Reader", first: int) -> None:
-        self.workers, self._pool, self._first = reader.workers, Pool(reader, 1), first
-        self._waiting, self._ahead = deque[Future[Packed]](), 2
-        self._ask_for_more()
+    def __init__(self, reader: "_Reader") -> None:
+        self.workers, self._pool = reader.workers, Pool(reader, 1)
+        self._has_started = self._pool.submit(None)
+        self._waiting, self._first, self._ahead = deque[Future[Packed]](), 0, 2
 
-    def has(self, index: int) -> bool:
-        """Tell whether that batch is ready. Earlier ones are dropped."""
+    def has(self, index: int, position: Position) -> bool:
+        """Tell whether the batch with this index, which begins at `position`, is ready. Earlier ones are dropped."""
+        if not self._waiting:
+            if self._has_started.done():  # only now is it told where to begin, which leaves it little to catch up
+                self._first = index
+                self._waiting.append(self._pool.submit(position))
+                self._ask_for_more()
+            return False
         while self._first < index and self._waiting[0].done():
             self.take()
         return self._first == index and self._waiting[0].done()
@@ -128,22 +133,27 @@ class _Process:
 class _Reader:
     """Runs in that process. It reads and shuffles, and with `workers` leaves tokenizing to so many more."""
 
-    def __init__(self, config: MixConfig, start: Position, batch_size: int, workers: int) -> None:
-        self._config, self._start, self._batch_size, self.workers = config, start, batch_size, workers
+    def __init__(self, config: MixConfig, batch_size: int, workers: int) -> None:
+        self._config, self._batch_size, self.workers = config, batch_size, workers
+        self._tokenizers: list[Tokenize] = []
+        self._mix: Mix | None = None
 
-    def __call__(self, _: None) -> Packed:
-        return Packed.of(self._mix.draw(self._batch_size))
-
-    @cached_property
-    def _mix(self) -> Mix:
+    def __call__(self, start: Position | None) -> Packed | None:
+        """Return the batch at `start`, or else the next one. A call before any `start` only gets ready."""
+        if start:
+            self._mix = Mix.at(self._config, start, self._tokenizers)
+        if self._mix:
+            return Packed.of(self._mix.draw(self._batch_size))
         _outlive_stop_signal()
-        if not self.workers:
-            return Mix.at(self._config, self._start)
-        sources, rates = self._config
-        pool = Pool(partial(_tokenize, list(map(RowTokenizer, sources))), self.workers)
-        shares = (rate / sum(rates) if self._config.is_weighted or sources[0].key else 1 for rate in rates)
-        each = [partial(_in_pool, pool, index, ceil(2 * self.workers * own)) for index, own in enumerate(shares)]
-        return Mix.at(self._config, self._start, each)
+        if self.workers:
+            sources, rates = self._config
+            pool = Pool(partial(_tokenize, list(map(RowTokenizer, sources))), self.workers)
+            shares = (rate / sum(rates) if self._config.is_weighted or sources[0].key else 1 for rate in rates)
+            self._tokenizers = [
+                partial(_in_pool, pool, at, ceil(2 * self.workers * own)) for at, own in enumerate(shares)
+            ]
+            pool.has_started.result()
+        return None
 
 
 def _in_pool(pool: Pool, source: int, ahead: int, groups: Iterator[RowGroup]) -> Iterator[tuple[RowGroup, Tokens]]:

@@ -129,7 +129,9 @@ class FileShards:
     def number_lines(self, texts: list[str]) -> list[str]:
         """Turn `line 3 after byte 65540` into a line of the file, as far as counting takes only a moment."""
         budget, whole = _MOST_COUNTED_BYTES, "\n".join(texts)
-        for file in (file for file in (self._files if " after byte " in whole else ()) if f"{file.name}, line" in whole):
+        if " after byte " not in whole:
+            return texts
+        for file in (file for file in self._files if f"{file.name}, line" in whole):
             named = re.compile(rf"(?<!\S){re.escape(file.name)}, line \d+ after byte (\d+)")
             before = _count_lines(file, {int(offset) for offset in named.findall(whole) if int(offset) <= budget})
             budget -= max(before, default=0)

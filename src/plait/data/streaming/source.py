@@ -3,10 +3,11 @@
 import logging
 import re
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 from plait.data.dataset import shuffled
@@ -27,7 +28,7 @@ log = logging.getLogger("plait")
 
 GROUP_ROWS, GROUP_ROWS_WITH_IMAGES, GROUP_SIZE = 512, 64, 2**19
 _SURVEY_ROWS, _SURVEY_TOKENS, _SURVEY_GROUPS = 512, 2**16, 8
-_TRIED_TWICE = 32
+_TRIED_TWICE, _LONG_ROWS_NAMED = 32, 3
 _SECONDS_BETWEEN_LINES = 10
 _POORLY_SHUFFLED = (
     "%s can be entered at few places, so its rows stay near their neighbours when they are shuffled. If they are "
@@ -52,6 +53,11 @@ class SourceConfig:
     @property
     def key(self) -> tuple[int, int] | None:
         return None if self.seed is None else (self.seed, self.number)
+
+    def name_long_rows(self, stats: DataStats) -> None:
+        """Keep the first few of those that are too long, with their lines."""
+        first = dict(islice(stats.too_long.items(), _LONG_ROWS_NAMED))
+        stats.too_long = Counter(dict(zip(self.shards.number_lines(list(first)), first.values(), strict=True)))
 
 
 class RowGroup(NamedTuple):
@@ -180,6 +186,7 @@ class SourceStream:
                 log.warning("%s: its first %s rows leave none to train on.", self._config.source.place, f"{rows:,}")
         self._tokenizer.is_surveying = False
         self._note(self._ready[0])
+        self._config.name_long_rows(stats)
         total = len(items) if read.ends_pass else total_rows and total_rows * len(items) / rows
         return Survey.of(items, stats, total, read.ends_pass)
 

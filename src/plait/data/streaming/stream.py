@@ -137,6 +137,8 @@ class StreamFeed:
             self._reader.close()
             if self._skipped:
                 log.warning("data.skip_bad_rows has skipped %s rows in this job.", f"{self._skipped:,}")
+            for own, stats in zip(self._config.sources, self._stats, strict=True):
+                own.name_long_rows(stats)
             self._stream.report(self._stats)
 
     def _read(self, step: int) -> bytes:

@@ -126,9 +126,12 @@ class FileShards:
         seconds = [time // 10**9 for _, time in self._stamps]  # a copy that keeps times may round them
         return Identity(digest.hexdigest(), None if is_small else hashlib.sha256(repr(seconds).encode()).hexdigest())
 
-    def number_lines(self, texts: list[str]) -> list[str]:
-        """Turn `line 3 after byte 65540` into a line of the file, as far as counting takes only a moment."""
-        budget, whole = _MOST_COUNTED_BYTES, "\n".join(texts)
+    def number_lines(self, texts: list[str], in_passing: bool = False) -> list[str]:
+        """Turn `line 3 after byte 65540` into a line of the file, as far as counting takes only a moment.
+
+        A text that is logged `in_passing` mustn't make the start of a large corpus slower.
+        """
+        budget, whole = HASHED_BYTES if in_passing else _MOST_COUNTED_BYTES, "\n".join(texts)
         if " after byte " not in whole:
             return texts
         for file in (file for file in self._files if f"{file.name}, line" in whole):
@@ -178,7 +181,7 @@ class RemoteShards:
     def identity(self) -> Identity:
         return Identity(hashlib.sha256(repr(self._hub.addresses).encode()).hexdigest(), commit=self._hub.commit)
 
-    def number_lines(self, texts: list[str]) -> list[str]:
+    def number_lines(self, texts: list[str], in_passing: bool = False) -> list[str]:
         return texts
 
 

@@ -57,7 +57,8 @@ class SourceConfig:
     def name_long_rows(self, stats: DataStats) -> None:
         """Keep the first few of those that are too long, with their lines."""
         first = dict(islice(stats.too_long.items(), _LONG_ROWS_NAMED))
-        stats.too_long = Counter(dict(zip(self.shards.number_lines(list(first)), first.values(), strict=True)))
+        places = self.shards.number_lines(list(first), in_passing=True)
+        stats.too_long = Counter(dict(zip(places, first.values(), strict=True)))
 
 
 class RowGroup(NamedTuple):

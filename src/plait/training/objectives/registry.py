@@ -30,7 +30,9 @@ def built_in_objectives() -> dict[str, type[Objective]]:
     for module in pkgutil.iter_modules(objectives.__path__):
         import_module(f"{objectives.__name__}.{module.name}")
     # Messages and stored recipes list them in this order, which must not depend on who has imported what.
-    names = sorted(REGISTERED, key=lambda name: (get_args(RowKind).index(REGISTERED[name].reads), len(name), name))
+    names = sorted(
+        REGISTERED, key=lambda name: (name != "sft", get_args(RowKind).index(REGISTERED[name].reads), len(name), name)
+    )
     return {name: REGISTERED[name] for name in names}
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoProcessor
 
 import plait
 from plait.config.loading import load_yaml
+from plait.training.monitor.step_metrics import SKIPPED, not_finite_error
 from plait.training.recipes import read_recipe
 from tests.support.pictures import draw_picture
 from tests.support.processors import save_toy
@@ -112,6 +114,13 @@ def test_troubleshooting_has_valid_settings_and_quotes_real_messages():
     parts = [part.strip() for message in messages for part in "".join(message).split("…")]
     assert len(parts) > 10
     assert [part for part in parts if part not in source] == []
+
+
+def test_troubleshooting_quotes_the_error_of_a_nan():
+    recipe = read_recipe({"model.name": "some/model", "output.dir": "/shared/runs/first"})
+    rows = [f"rows.jsonl, line {line}" for line in (7, 112, 530, 871)]
+    error = not_finite_error(replace(SKIPPED, loss=math.nan), 21, rows, recipe)
+    assert f"```\n{error}\n```" in (ROOT / "docs/troubleshooting.md").read_text()
 
 
 def test_the_engine_script_trains_and_exports(gpt2_folder, tmp_path, capsys):

@@ -78,10 +78,13 @@ def test_repository_paths_exist(page):
 @pytest.mark.parametrize("file", [*MANUAL, *sorted(ROOT.glob("examples/*.py"))], ids=name_of)
 def test_commands_have_settings_and_files_that_exist(file, monkeypatch):
     monkeypatch.chdir(ROOT)
-    text = file.read_text().replace("\\\n", "")
+    text, settings = file.read_text().replace("\\\n", ""), []
     for line in re.findall(r"^ *(?:torchrun .* -m )?plait \w+ (?!.*key=value).*", text, re.MULTILINE):
         words = line.partition("#")[0].split()
-        read_recipe({"model.name": "some/model"}, [word for word in words if re.match(r"[\w.]+=", word)])
+        if own := [word for word in words if re.match(r"[\w.]+=", word)]:
+            # A command on a run's folder adds to the settings of the one before it.
+            settings = [*settings, *own] if re.search(r"plait \w+ runs/", line) else own
+            read_recipe({"model.name": "some/model"}, settings)
         for path in re.findall(r"examples/[\w./]+|[\w/]+\.jsonl", line):
             assert Path(path).exists(), line
 

@@ -88,6 +88,11 @@ def write_hub(folder):
     return "some/name"
 
 
+def write_hub_of_json(folder):
+    write(folder / "some/name/train.jsonl.gz", gzip.compress(jsonl(ROWS).encode()))
+    return "some/name"
+
+
 FORMATS = {
     "jsonl": lambda folder: write(folder / "a.jsonl", jsonl(ROWS)),
     "jsonl from Windows": lambda folder: write(folder / "a.jsonl", as_on_windows(jsonl(ROWS)).rstrip()),
@@ -105,10 +110,14 @@ FORMATS = {
     "parquet": lambda folder: write_parquet(folder / "a.parquet", ROWS),
     "saved": lambda folder: write_saved(folder / "saved"),
     "hub": write_hub,
+    "hub of JSON": write_hub_of_json,
     "documents": lambda folder: write(folder / "a.jsonl", jsonl({"text": row["prompt"]} for row in ROWS)),
     "text": lambda folder: write(folder / "a.txt", as_on_windows(TEXT)),
     "text.gz": lambda folder: write(folder / "a.txt.gz", gzip.compress(TEXT.encode())),
 }
+WITH_PIECES = ("jsonl from Windows", "array", "two arrays", "shards", "parquet", "hub")
+ALIKE = ("jsonl", "jsonl with old line ends", "array", "two arrays", "shards", "text.gz")
+"""In order, these are read as one of the others is."""
 OF_TEXT = ("documents", "text", "text.gz")
 
 
@@ -202,7 +211,7 @@ def assert_resumes(data, batches, positions, every=3):
     assert not data.changes
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", sweep_except(FORMATS, *(name for name in FORMATS if name not in ALIKE)))
 def test_in_order_it_gives_an_ordinary_runs_batches_over_epochs_and_resumes(data, tmp_path, name):
     own = data(FORMATS[name](tmp_path), data__shuffle=False)
     batches, positions = own.steps(24)
@@ -210,7 +219,7 @@ def test_in_order_it_gives_an_ordinary_runs_batches_over_epochs_and_resumes(data
     assert_resumes(own, batches, positions, every=6)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name not in OF_TEXT])
+@pytest.mark.parametrize("name", sweep_except([name for name in FORMATS if name not in OF_TEXT], *WITH_PIECES))
 def test_shuffled_each_epoch_has_each_row_once_and_it_resumes(data, tmp_path, tokenizer, name):
     own = data(FORMATS[name](tmp_path))
     batches, positions = own.steps(36)

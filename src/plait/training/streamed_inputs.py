@@ -64,7 +64,7 @@ class StreamedInputs(Inputs):
     @property
     def _names_images(self) -> bool:
         """A stream's first rows may lack the images that later ones have."""
-        return any("images" in own.columns for own in (self._data, *self._data.train))
+        return "images" in self._data.columns or any("images" in own.columns for own in self._data.train)
 
     def _open(self, reading: Reading, resumption: Resumption | None) -> Opened | None:
         """Returns `None` if a row has an image, so that all must begin again with the model's processor."""

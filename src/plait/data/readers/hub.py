@@ -73,6 +73,7 @@ class HubShards:
         """
         first, skipped, number = cursor.start or (0, 0, 0)
         name = f"{self._name}, shard {index + 1}" if len(self) > 1 else self._name
+        group, before = first, number - skipped
         cursor.tell = lambda: [group, number - before, number]
         with _explain_errors(self._place, self._REMEDY):
             shard = self._dataset.shard(len(self), index)

@@ -46,7 +46,8 @@ class ReadAhead:
         self._reader: Mix | _Process = mix
         self._successor: _Process | None = None
         self._may_start = True
-        self._reset_clock()
+        self._since, self._lost, self._worked = time.monotonic(), 0.0, 0.0
+        """Since then the steps have `_lost` seconds to reading, in which the cores have `_worked` so many."""
 
     def next(self) -> Packed:
         began, worked = time.monotonic(), time.process_time()

@@ -229,7 +229,7 @@ class SourceStream:
 
     def _fit(self, rows: RowGroup, tokens: Tokens) -> _Group:
         rest, skipped = self._fitter.tell(), rows.skipped + tokens.skipped
-        self._writer.items, self._writer.summary = items, stats = [], tokens.stats
+        self._writer.items, self._writer.summary = items, stats = list[Item](), tokens.stats
         for item in tokens.items:
             try:
                 self._fitter.add(item)

@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self, TypeVar
 
 import cloudpickle
@@ -83,9 +84,10 @@ class Pool:
 
         # As bytes, or the start of each worker would wait for the imports of the one before.
         arguments = cloudpickle.dumps(function), os.getpid()
-        self._executor = loky.ProcessPoolExecutor(
-            count, initializer=_init_worker, initargs=arguments, env={"TOKENIZERS_PARALLELISM": "0"}
-        )
+        with _quiet_tracker():
+            self._executor = loky.ProcessPoolExecutor(
+                count, initializer=_init_worker, initargs=arguments, env={"TOKENIZERS_PARALLELISM": "0"}
+            )
         self.has_started: Future[int] = self._executor.submit(int)
 
     def submit(self, task: Any) -> Future[Any]:
@@ -98,6 +100,17 @@ class Pool:
 
     def close(self) -> None:
         self._executor.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _quiet_tracker() -> Iterator[None]:
+    """loky starts a process that removes the semaphores of killed workers, and would warn of them at the end."""
+    given = os.environ.get("PYTHONWARNINGS", "")
+    os.environ["PYTHONWARNINGS"] = f"{given},ignore:resource_tracker".lstrip(",")
+    try:
+        yield
+    finally:
+        os.environ["PYTHONWARNINGS"] = given
 
 
 class Workers:

@@ -96,6 +96,7 @@ bench: setup .venv-peers/ready
 	.venv/bin/python -m benchmarks.saves
 	.venv/bin/python -m benchmarks.generation
 	.venv/bin/python -m benchmarks.tokenizing
+	.venv/bin/python -m benchmarks.streaming
 	.venv/bin/python -m benchmarks.estimates
 	.venv/bin/python -m benchmarks.estimates.published
 

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 import plait
 from examples.fused_tensor_parallel import edit as fused_plan
 from plait import Layout
+from plait.config.lora import Lora
+from plait.models.adapters import Adapters
 from plait.models.structure import get_tensor
 from plait.parallel.sharding import to_local
 from tests.support.adapters import make_peft_model, measure_peft
@@ -210,6 +212,7 @@ def test_a_checkpoint_leaves_the_base_in_its_files_and_a_merge_doesnt_round_it(t
     ("lora", "message"),
     [
         ({"targets": ["c_attn", "q_proj"]}, r"'q_proj', which matches no linear layer.*c_attn, c_proj, c_fc"),
+        ({"targets": ["k_proj", "q_proj"], "skip_missing": True}, r"'k_proj', which matches no linear layer"),
         ({"targets": "lm_head"}, r"model\.lora\.train_also"),
         ({"train_also": "norm"}, r"'norm', which matches no module"),
         ({"r": 4}, r"Did you mean model\.lora\.rank"),
@@ -221,6 +224,12 @@ def test_a_checkpoint_leaves_the_base_in_its_files_and_a_merge_doesnt_round_it(t
 def test_refusals(lora, message):
     with pytest.raises(plait.Refusal, match=message):
         plait.Engine(tiny(), lora=lora, device="cpu")
+
+
+def test_a_missing_target_can_be_skipped(caplog):
+    adapters = Adapters.of(Lora(targets=("c_attn", "q_proj"), skip_missing=True), tiny())
+    assert adapters.config.target_modules == {"c_attn"}
+    assert "has q_proj, which no layer" in caplog.text
 
 
 def test_an_adapter_that_doesnt_fit_is_refused(tmp_path):

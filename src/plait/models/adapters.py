@@ -317,6 +317,11 @@ def _select_targets(
     if vision := get_vision(model):
         in_text = [glob for glob in globs if _matching([glob], names + holders)]
         named, globs = vision_targets(model, vision, in_vision, globs, in_text, train_vision)
+    if lora.skip_missing or lora.targets == (PEFT_DEFAULT,):
+        present = [glob for glob in globs if _matching([glob], names + holders)]
+        if (present or named) and (missing := [glob for glob in globs if glob not in present]):
+            log.warning("model.lora.targets has %s, which no layer here matches.", list_some(missing))
+            globs = present
     named.update(_select("targets", globs, names + holders, "linear layer", towers))
     named |= {name for name in names if parent(name) in holders and parent(name) in named}
     if routers and "**" in globs and not _peft_takes_routers(routers, model):

@@ -46,7 +46,7 @@ def test_values_are_yaml_and_later_ones_win(tmp_path):
         ("train.gradient_accumulation_steps=4", "train.batch_size to the rows of a whole step"),
         *((f"{section}num_generations=4", r"Did you mean grpo\.group_size\?") for section in ("", "grpo.", "train.")),
         ("base_model=a/b", r"Did you mean model\.name\?"),
-        ("train.push_to_hub=true", r"recipe\. plait uploads nothing"),
+        ("train.push_to_hub=true", r"recipe\. Set output.hub="),
         ("model.lora=qlora", r"Set model\.lora=true model\.quantize=nf4"),
         ("adapter=qlora", r"Set model\.lora=true model\.quantize=nf4"),
         ("load_in_4bit=true", r"recipe\. Set model\.quantize=nf4"),

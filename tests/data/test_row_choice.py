@@ -44,3 +44,23 @@ def test_repeated_pairs_are_left_out_across_sources_before_a_share_is_held_out(t
     assert rejected("data.eval=0.25") == [4, 5, 6]
     with pytest.raises(plait.Refusal, match="compares all rows"):
         rejected("data.streaming=true", "train.steps=1")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lengths"),
+    [
+        ("data.join_texts=false", [8, 3, 3]),
+        ("data.join_texts=false data.split_texts=true", [8, 8, 5, 3, 3]),
+        ("data.join_texts=false data.split_texts=true data.min_length=5", [8, 8, 5]),
+        ("data.join_texts=false data.min_length=4", [8]),
+        ("data.join_texts=false data.deduplicate=true", [8, 3]),
+        ("data.deduplicate=true", [8, 8, 8, 3]),
+    ],
+)
+def test_texts_stay_apart_and_short_rows_are_dropped(tmp_path, caplog, arguments, lengths):
+    save_with_tokenizer(tmp_path / "model")
+    rows = write(tmp_path / "a.jsonl", [{"text": text} for text in ("!#$%&()*+/<=>@[]^_{}", "~|", "~|")])
+    settings = {"model.name": str(tmp_path / "model"), "data.train": rows, "data.max_length": 8}
+    rows, _ = start_preparation(read_recipe(settings, arguments.split()), is_strict=True)
+    assert [rows.rows(item)[0].shape[1] for item in range(len(rows))] == lengths
+    assert ("compares whole blocks" in caplog.text) == (arguments == "data.deduplicate=true")

@@ -273,6 +273,8 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     sources = [*recipe.data.train, *(held_out if isinstance(held_out, list) else ())]
     if recipe.data.transform and sources and all(source.transform for source in sources):
         yield "data.transform", "each source has a transform of its own", "Call it from those, or drop it"
+    if recipe.data.split_texts and recipe.data.join_texts:
+        yield "data.split_texts", "texts are joined into blocks", "Set data.join_texts=false, or drop it"
     if objective in ("dpo", "orpo", "kto", "reward", "ppo", "grpo"):
         for key, value in recipe.data.model_dump(include={"targets", "join_texts"}, exclude_defaults=True).items():
             if not (objective in ("dpo", "orpo", "kto") and value in ("completions", "last_reply")):

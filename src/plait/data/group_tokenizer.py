@@ -180,8 +180,10 @@ class GroupTokenizer:
                     note = note | {"rendering": {"options": options, "ignored": sorted(record.ignored)}}
         rows = [own.row for own in tokens]
         # A text file comes in pieces, which are no rows.
-        is_document = isinstance(record, Document) and bool(self._splits_documents or row.left_context or row.has_more)
-        item = TokenizedItem(row.place, rows, is_document, note, images, whole_note)
+        is_piece = bool(row.left_context or row.has_more)
+        is_document = isinstance(record, Document) and (self._splits_documents or is_piece)
+        is_joined = self._joins_documents or is_piece
+        item = TokenizedItem(row.place, rows, is_document, note, images, whole_note, is_joined=is_joined)
         return self._with_columns(item, fields) if self._columns.are_kept and note is None else item
 
     def _own_columns(self, fields: RowFields) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class LengthLimits:
     positions: int | None
     """The model's number of positions, if it has a limit."""
     overlong: Literal["cut", "drop", "error"]
+    min_length: int = 0
+    """Shorter rows are dropped. Of a pair, the longer side counts."""
 
     @property
     def max_length(self) -> int:
@@ -74,6 +76,7 @@ class LengthFitter:
 
     def add(self, item: TokenizedItem) -> None:
         if item.is_document and item.is_joined:
+            self._writer.summary.counts["joined"] += 1
             self._add_document(item)
             return
         if item.is_document:
@@ -85,6 +88,10 @@ class LengthFitter:
         lengths = [row.shape[1] for row in item.rows]
         if len(lengths) > 1 and not all(lengths):
             raise Refusal(f"{item.place}: a completion and its prompt are both empty. Fill or remove the row.")
+        if max(lengths) < self._lengths.min_length:
+            counts["short"] += 1
+            self._writer.leave_out([image for own in item.images for image in own])
+            return
         if max(lengths) + (item.note is not None) > limit:
             counts["overlong"] += 1
             counts["overlong_images"] += bool(item.images)
@@ -124,6 +131,9 @@ class LengthFitter:
         self._last_place = told["last_place"]
 
     def _add_block(self, block: np.ndarray) -> None:
+        if block.shape[1] < self._lengths.min_length:
+            self._writer.summary.counts["short"] += 1
+            return
         self._writer.add([block], block.shape[1], self._rest_place)
         if self._rest_documents:
             self._writer.add_columns(_columns_of_block(self._rest_documents, block.shape[1]))

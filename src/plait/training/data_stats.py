@@ -17,6 +17,7 @@ _ROWS = {
 }
 _WARNINGS = {
     "overlong": "longer than {lengths}, and {fate}, as at {places}",
+    "short": "shorter than data.min_length={lengths.min_length}, and dropped",
     "no_room": f"dropped, since a cut would leave no target beside the images{_SMALLER}",
     "no_completion": "dropped, since a cut would leave none of the completion",
     "placeholder": "whose text has the model's image token, which no image fills",
@@ -67,7 +68,9 @@ def check_usable(name: str, stats: DataStats, reads: RowKind, lengths: LengthLim
     counts = stats.counts
     if counts["targets" if needs_targets and reads != "prompts" else "rows"]:
         return
-    if counts["overlong"]:
+    if counts["short"] and not counts["rows"]:
+        cause = f"{counts['short']} are shorter than data.min_length={lengths.min_length}. Lower it"
+    elif counts["overlong"]:
         left = "room" if reads == "prompts" else "target"
         remedy = "Raise it" if lengths.given else "Shorten them"
         cause = f"{counts['overlong']} are longer than {lengths}, which leaves no {left}. {remedy}"

@@ -115,7 +115,7 @@ class Inputs:
                 "longer rows at first. model.config.rope_parameters can scale rotary positions.",
                 *(wanted, positions),
             )
-        self.lengths = LengthLimits(wanted, positions, recipe.data.overlong)
+        self.lengths = LengthLimits(wanted, positions, recipe.data.overlong, recipe.data.min_length or 0)
         self.max_length = self.lengths.max_length
 
     def fitted(self, model: ModelSection) -> ModelSection:
@@ -224,6 +224,8 @@ class Inputs:
         stores = self._open_stores(["train", "eval"] if has_eval_sources else ["train"], reading)
         rows, held_out = self._read("train", stores, reading), None
         if self._data.deduplicate:
+            if rows.summary.counts["joined"]:
+                log.warning("data.deduplicate compares whole blocks. To compare each text, set data.join_texts=false.")
             count, rows = len(rows), rows.without_repeats()
             log.info("data.deduplicate: %s rows repeat earlier ones, and are left out.", f"{count - len(rows):,}")
         if isinstance(share, float):
@@ -331,10 +333,11 @@ class Inputs:
         reads, adds_eos, keeps_columns, joins = reading
         columns = Columns.from_settings(reads, named.columns, self._data.columns)
         columns = replace(columns, keeps_parts=follows_processor(self.tokenizer), are_kept=keeps_columns)
+        joins, splits = joins and self._data.join_texts, self._data.join_texts or self._data.split_texts
         config = PrepareConfig(
             columns, adds_eos, self.vocabulary, self.lengths, self.date, self._image_token, joins, self._recipe_tools()
         )
-        return replace(config, targets=self._data.targets, splits_documents=self._data.join_texts)
+        return replace(config, targets=self._data.targets, splits_documents=splits)
 
     def _worker(self, source: Source, config: PrepareConfig) -> GroupWorker:
         return GroupWorker(config, self.tokenizer, self._processor_in_use, self._transforms.of(source))

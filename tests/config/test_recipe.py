@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from transformers import GenerationConfig
 
 import plait
@@ -31,6 +32,18 @@ def test_values_are_yaml_and_later_ones_win(tmp_path):
     assert (read.optimizer.lr, read.optimizer.betas, read.train.steps) == (1e-4, [0.8, 0.9], 10)
     assert read.model.config == {"n_layer": 2, "rope": {"theta": 10000.0, "factor": 2}}
     assert (read.model.revision, read.model.freeze, read.output.dtype) == ("007", ["*.bias"], "bf16")
+
+
+def test_a_dict_from_pyyaml_means_what_its_file_does():
+    text = "{optimizer: {lr: 2e-4, groups: [{parameters: a, lr: 1e-3}]}, train: {clip: 1e0}, model: {revision: 1e5}}"
+    read = recipe(base=yaml.safe_load(text))
+    assert (read.optimizer.lr, read.optimizer.groups[0].lr, read.train.clip) == (2e-4, 1e-3, 1)
+    assert read.model.revision == "1e5"
+
+
+@pytest.mark.parametrize("key", ["data.image_processor", "model.config", "tokenizer.template_kwargs"])
+def test_null_empties_a_mapping(key):
+    assert recipe(f"{key}.name=1", f"{key}=null") == recipe()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -25,11 +25,13 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     create_model,
+    field_validator,
     model_validator,
 )
 
 from plait.config.data_formats import Targets
 from plait.config.layout import Layout
+from plait.config.loading import EXPONENT_FORM
 from plait.config.lora import Lora, parse_setting
 from plait.config.optimizers import LISTED_OPTIONS, OPTIMIZERS, USERS_OPTIMIZER, OptimizerSpec
 from plait.config.quantization import Quantize
@@ -73,9 +75,23 @@ def setting(default: Any, example: str) -> Any:
 
 
 class Section(BaseModel):
-    """A section of a recipe. It refuses unknown keys, and converts no value to another type."""
+    """A section of a recipe. It refuses unknown keys, and values of another type."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        """`null` empties a mapping. And in a dict from `yaml.safe_load`, `2e-4` is text."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if value is None and get_origin(kind) is dict:
+            return {}
+        is_number = isinstance(value, str) and re.fullmatch(EXPONENT_FORM, value)
+        return float(value) if is_number and _takes_float(kind) else value
+
+
+def _takes_float(kind: Any) -> bool:
+    return kind is float or any(map(_takes_float, get_args(kind)))
 
 
 class OpenSection(Section):

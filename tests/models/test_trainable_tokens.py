@@ -78,6 +78,8 @@ def test_only_new_or_untrained_special_tokens_get_rows(gpt2_folder, tmp_path):
     assert rows(untemplated) == {"model.embed_tokens": added, "lm_head": added}
     assert rows(untemplated, train_also="lm_head") == {"model.embed_tokens": added}
     assert rows(untemplated, train_tokens=[]) is None
+    embedding = model.model.embed_tokens.weight.data
+    embedding[added[1]] = embedding[-1] * 1.01  # as in SmolVLM, whose head has learned the token all the same
     assert rows(tokenizer) is None  # a chat model, whose adapter any server loads
     assert rows(tokenizer, train_tokens="<s>") == {"model.embed_tokens": [1], "lm_head": [1]}
     with pytest.raises(plait.Refusal, match="train_tokens has <x>, which the tokenizer lacks"):

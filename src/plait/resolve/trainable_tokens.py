@@ -116,13 +116,15 @@ def _has_untrained_stop(source: WeightLoader, tokenizer: Any) -> bool:
     tokens = sorted(token for token in {*tokenizer.get_added_vocab().values(), *unused} if token < size)
     stops = [tokens.index(stop) for stop in stop_tokens(tokenizer) if stop in tokens]
     names = tensors_with_names(source.hf_model)
-    for table in {names[table.weight][0].removesuffix(".weight") for table in token_tables(source.hf_model).values()}:
+    tables = [names[table.weight][0].removesuffix(".weight") for table in token_tables(source.hf_model).values()]
+    for table in dict.fromkeys(tables):
         if not stops or f"{table}.weight" not in source.stored_dtypes:
             continue
         rows = _read_rows(source, table, tokens, seed=0).float()
         lengths, directions = rows.norm(dim=1), torch.nn.functional.normalize(rows)
         lookalikes = (directions[stops] @ directions.T > _MIN_COSINE).sum(1) - 1
-        if lookalikes.any() or (lengths[stops] < _MIN_RELATIVE_NORM * lengths.max()).any():
+        # Only the head must tell them apart. A chat model's own embedding of its stop token may hardly have moved.
+        if (table == tables[-1] and lookalikes.any()) or (lengths[stops] < _MIN_RELATIVE_NORM * lengths.max()).any():
             return True
     return False
 

@@ -80,6 +80,12 @@ def test_the_layout_does_not_change_the_flops():
     assert on_ranks(2, lambda: flops_of_a_step(model, batch, layout=layout)) == flops_of_a_step(model, batch)
 
 
+def test_a_part_of_an_epoch_is_counted_in_rows(gpt2_folder, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "plait")
+    plait.train(small_run(gpt2_folder, tmp_path) | {"train.steps": 4})
+    assert "4 steps of 4 rows, which is 1.4 epochs" in caplog.text
+
+
 def test_a_run_logs_accuracy_and_mfu_and_says_what_lies_ahead(gpt2_folder, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(utilization, "peak_flops", lambda device, dtype: 1e9)
     caplog.set_level(logging.INFO, "plait")

@@ -51,7 +51,8 @@ class Outlook(Callback):
         length = f"{format_count(steps, 'steps')} of {format_count(self._batch_size, things)}"
         if not isinstance(rows, Dataset):
             return f"{length}, whose tokens are counted as they stream in", 0
-        epochs = steps / rows.steps_per_epoch(self._batch_size)
+        whole, rest = divmod(steps, rows.steps_per_epoch(self._batch_size))  # an epoch's last step may be short
+        epochs = whole + rest * self._batch_size / sum(rows.samples_per_epoch)
         tokens = round(epochs * sum(rows.samples_per_epoch) * rows.mean_tokens())
         length += f", which is {epochs:.3g} epoch{'s' * (epochs != 1)} and about {format_count(tokens, 'tokens')}"
         return (f"{length} before their completions", 0) if things == "prompts" else (length, tokens)

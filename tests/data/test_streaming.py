@@ -142,7 +142,7 @@ class Data:
     def __init__(self, model, train, **settings):
         given = {key.replace("__", "."): value for key, value in settings.items()}
         self.settings = {"model.name": model, "data.train": train, "data.max_length": 48} | given
-        self.changes, self.inputs = [], {}
+        self.notes, self.changes, self.inputs = [], [], {}
         job.join("cpu")
 
     def _open(self, streaming):
@@ -157,7 +157,9 @@ class Data:
 
     def feed(self, position=None, done=0):
         inputs, reading = self._open(True)
-        stream, _ = inputs.stream(reading, position and Resumption(position, self.changes.append, Refusal))
+        stream, _ = inputs.stream(
+            reading, position and Resumption(position, self.notes.append, self.changes.append, Refusal)
+        )
         return StreamFeed(stream, BATCH, done, "run")
 
     def steps(self, count, position=None, done=0):
@@ -406,10 +408,10 @@ def test_a_resumed_stream_notices_what_has_changed(data, tmp_path, monkeypatch, 
     own.settings["data.train"] = path = shutil.copy2(path, tmp_path / "moved.jsonl")
     assert not changes_after_resuming()
     os.utime(path, (0, 0))
-    assert ("other times" in changes_after_resuming()) is is_large
+    assert not changes_after_resuming() and ("other times" in " ".join(own.notes)) is is_large
     write(path, jsonl(ROWS).replace("003", "999"))
     os.utime(path, (0, 0))
-    assert ("other times" if is_large else "has changed") in changes_after_resuming()
+    assert ("has changed" in changes_after_resuming()) is not is_large  # the edit lies between the samples
     write(path, jsonl(ROWS).replace("003", "a longer first prompt"))  # rows are counted off, so the place is kept
     assert "has changed" in changes_after_resuming()
     own.settings["data.train"] = [{"path": path, "weight": 2}]

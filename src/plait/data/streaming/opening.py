@@ -15,8 +15,10 @@ class Resumption(NamedTuple):
     """A checkpoint's position, and what to do if the data isn't as it was."""
 
     position: str
+    note: Callable[[str], None]
+    """It gets a change that the run goes on after."""
     accept: Callable[[str], None]
-    """It gets a change that the run could go on after, and raises an error if it may not."""
+    """It gets one that takes the user's consent, and raises an error without that."""
     refusal: Callable[[str], Exception]
 
     @property
@@ -51,15 +53,15 @@ def resume(sources: list[SourceConfig], resumption: Resumption) -> Opened:
     if saved["weights"] != [own.weight for own in sources]:
         raise resumption.refusal("data.train has other sources or weights than it had")
     each = zip(sources, saved["mix"]["sources"], map(Identity._make, saved["identities"]), identities, strict=True)
-    streams = [_resume_source(*own, resumption.accept) for own in each]
+    streams = [_resume_source(*own, resumption) for own in each]
     surveys = list(map(Survey.from_json, saved["surveys"]))
     return Opened(Mix(MixConfig.of(sources, surveys), streams, saved["mix"]), surveys, identities)
 
 
 def _resume_source(
-    config: SourceConfig, start: Position, was: Identity, now: Identity, accept: Callable[[str], None]
+    config: SourceConfig, start: Position, was: Identity, now: Identity, resumption: Resumption
 ) -> SourceStream:
-    place = config.source.place
+    place, accept = config.source.place, resumption.accept
     if was.content != now.content:
         window = Windows.after_change(config.shards, config.key, start["window"])
         what = f"{place} is no longer at the `revision` {was.commit}" if was.commit else f"{place} has changed"
@@ -68,8 +70,8 @@ def _resume_source(
             return SourceStream(config, start | {"window": window})
         accept(f"{what}, so that going on begins its next epoch")
         return SourceStream(config, start | {"window": window, "group": 0, "used": 0})
-    if was.times != now.times:
-        accept(f"the files of {place} have other times of modification, though the same sizes and samples")
+    if was.times != now.times:  # a requeued job may have staged its own copy, and nobody is there to consent
+        resumption.note(f"the files of {place} have other times of modification, though the same sizes and samples")
     if not (stream := SourceStream(config, start)).has_same_tokens:
         accept(f"the rows of {place} give other tokens or have other pictures than they did")
     return stream

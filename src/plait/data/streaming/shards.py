@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from plait.data.readers.hub import HubShards
 
 HASHED_BYTES = 2**24
-"""A source up to this size is known by all its content, and a larger one by its files' sizes, times and samples."""
+"""A source up to this size is known by all its content, and a larger one by its files' sizes and samples."""
 _SAMPLED_FILES, _SAMPLES, _SAMPLE_BYTES = 32, 8, 2**12
 TEXT_BYTES, _MOST_TEXT_BYTES, _BYTES_PER_BLOCK_TOKEN = 2**16, 2**22, 32
 """A stretch of shuffled text ends in a short block, so it is to hold about eight whole ones."""
@@ -42,6 +42,7 @@ class Identity(NamedTuple):
 
     content: str
     times: str | None = None
+    """They hint at an edit between the samples, but change with a copy too."""
     commit: str | None = None
 
 

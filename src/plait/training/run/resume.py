@@ -74,7 +74,7 @@ def of_stream(saved: dict[str, Any], change_log: "ChangeLog") -> "Resumption | N
         change_log.note(change)
 
     position = saved.get("position")
-    return Resumption(position, accept, partial(refusal, change_log.folder)) if position else None
+    return Resumption(position, change_log.note, accept, partial(refusal, change_log.folder)) if position else None
 
 
 def refusal(folder: RunFolder, change: str, advice: str = "") -> Refusal:

@@ -1,11 +1,14 @@
 """`output.hub`, against a stand-in for the Hub on loopback."""
 
 import json
+import logging
 import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
@@ -20,6 +23,7 @@ from plait.training.monitor.redaction import without_paths
 from plait.training.recipes import read_recipe
 from tests.support import hub_server
 from tests.support.hub_server import READ_TOKEN, SIGNATURE, TOKEN, Failure, Repository
+from tests.support.marks import sweep_except
 from tests.support.runs import TORCHRUN, as_arguments, command, metrics_of, small_run, started, status_of
 
 NAME = "me/tuned"
@@ -175,6 +179,27 @@ def test_a_failed_upload_loses_nothing_and_is_repeated(hub, run, when, route):
     getattr(hub, when).clear()
     assert command("train", run).exit_code == 0
     assert uploaded(hub) == before[0]
+
+
+@pytest.fixture
+def retrying_at_once(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))
+
+
+@pytest.mark.parametrize("route", sweep_except(["whoami", "info", "put", "commit"], "commit"))
+def test_a_silent_hub_fails_the_upload(hub, run, monkeypatch, retrying_at_once, route):
+    monkeypatch.setattr("plait.training.run.hub._SECONDS_OF_SILENCE", 0.1)
+    hub.before[route] = (answers := threading.Event()).wait
+    result = command("train", run, f"output.hub={NAME}")
+    answers.set()
+    assert result.exit_code == 1 and "timed out" in result.output
+
+
+def test_the_librarys_retries_show_no_signature(hub, run, monkeypatch, retrying_at_once, caplog):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [caplog.handler])
+    hub.before["put"] = failing(503, "Busy")
+    assert command("train", run, f"output.hub={NAME}").exit_code == 1
+    assert "/storage/" in caplog.text and SIGNATURE not in caplog.text
 
 
 def test_the_same_command_repeats_the_upload_of_a_run_that_a_callback_has_ended(hub, settings):

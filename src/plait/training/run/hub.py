@@ -13,6 +13,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import http_backoff
 
 from plait.config.recipe import OutputSection, Recipe
 from plait.errors import HIDDEN, PlaitError, Refusal, first_line, without_secrets
@@ -38,6 +39,7 @@ _READ_BY_LOADERS = re.compile(
     r"|chat_template\.(json|jinja)|additional_chat_templates/.*"
 )
 """An earlier model's file of this kind would be loaded with the new one, or in its place."""
+_SECONDS_OF_SILENCE = 120
 _GET_ACCESS = "Set HF_TOKEN to a token that may write there, or log in with `hf auth login`."
 
 
@@ -68,8 +70,11 @@ def check(recipe: Recipe, run: RunFolder) -> None:
         raise Refusal("output.hub_best=true uploads best/, which this run won't have. Set output.best, or drop it.")
     if model.lora and model.name == output.hub:
         raise Refusal(f"output.hub={output.hub} is the base model, which its adapter would replace. Choose another.")
-    with _explained(Refusal, f"output.hub={output.hub} can't be used", "Or train with output.hub=null."):
-        repository = _open_repository(hub.HfApi(), output, _Record.read(run))
+    with (
+        _explained(Refusal, f"output.hub={output.hub} can't be used", "Or train with output.hub=null."),
+        _client() as api,
+    ):
+        repository = _open_repository(api, output, _Record.read(run))
     which = "best" if output.hub_best else "final"
     log.info("The %s model will go to the %s repository %s.", which, _visibility(repository), repository.id)
     if output.best and not output.hub_best:
@@ -107,10 +112,9 @@ def upload(output: OutputSection, run: RunFolder, signal: str | None) -> None:
             return
         log.info("Uploading %s to %s. If that is cut short, %s", folder, output.hub, again)
         safe = f"The model is safe in {shlex.quote(str(folder))}, and {again}"
-        with _explained(PlaitError, f"The upload to {output.hub} has failed", safe):
+        with _explained(PlaitError, f"The upload to {output.hub} has failed", safe), _client() as api:
             if not holds_a_model(folder):
                 raise Refusal(f"there is no model in {folder}. For the final one, set output.hub_best=false.")
-            api = hub.HfApi()
             repository = _open_repository(api, output, record)
             record.commit = _commit(api, repository, folder, f"Upload {folder.name}/ of plait run {record.run}")
         record.is_pending = False
@@ -135,10 +139,10 @@ def _open_repository(api: "hub.HfApi", output: OutputSection, record: _Record | 
         raise Refusal(f"the token may only read. {_GET_ACCESS}")
     name = name if "/" in name else f"{user['name']}/{name}"
     try:
-        repository = api.model_info(name)
+        repository = api.model_info(name, timeout=_SECONDS_OF_SILENCE)
     except RepositoryNotFoundError:
         api.create_repo(name, private=not output.hub_public, exist_ok=True)
-        repository = api.model_info(name)
+        repository = api.model_info(name, timeout=_SECONDS_OF_SILENCE)
     _check_write_access(api, name)
     if not (repository.private or output.hub_public):
         raise Refusal("the repository is public. Choose another, make it private, or set output.hub_public=true.")
@@ -195,6 +199,24 @@ def _content(file: Path) -> Path | bytes:
         return file
     shared = without_paths(settings := json.loads(file.read_bytes()))
     return file if shared == settings else (json.dumps(shared, indent=2) + "\n").encode()
+
+
+@contextmanager
+def _client() -> Iterator["hub.HfApi"]:
+    """On its own the library waits for ever on a silent connection, and logs a signed address with each retry."""
+
+    def hide_secrets(record: logging.LogRecord) -> bool:
+        record.msg, record.args = without_secrets(record.getMessage()), ()
+        return True
+
+    session, retries = hub.get_session(), logging.getLogger(http_backoff.__module__)
+    timeout, session.timeout = session.timeout, _SECONDS_OF_SILENCE
+    retries.addFilter(hide_secrets)
+    try:
+        yield hub.HfApi()
+    finally:
+        session.timeout = timeout
+        retries.removeFilter(hide_secrets)
 
 
 @contextmanager

@@ -4,6 +4,8 @@ import json
 import logging
 import re
 from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -144,3 +146,11 @@ def test_the_rate_of_a_cpu_is_measured_once_and_draws_no_random_numbers(tmp_path
     state, rate = torch.get_rng_state(), peak_flops.peak_flops(torch.device("cpu"), torch.float32)
     assert 1e8 < rate < 1e14 and torch.equal(state, torch.get_rng_state())
     assert peak_flops.peak_flops(torch.device("cpu"), torch.float32) == rate
+
+
+def test_the_rate_of_a_busy_cpu_leaves_out_the_time_that_others_take(monkeypatch):
+    ticks = count()
+    clocks = SimpleNamespace(perf_counter=lambda: next(ticks), process_time=iter([0, 0.5]).__next__)
+    monkeypatch.setattr(peak_flops, "time", clocks)
+    monkeypatch.setattr(peak_flops.threads, "processors", lambda: 1)
+    assert peak_flops._undisturbed(lambda: None, torch.device("cpu")) == 0.25  # of two tries that have taken 1 s each

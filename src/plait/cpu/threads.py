@@ -28,8 +28,13 @@ def pin_threads(local_rank: int, local_ranks: int) -> None:
 
 def share_with_own_core(local_ranks: int) -> float:
     """Return the share of the ranks' threads that can run at once, if each rank has as many as this one."""
-    threads, processors = torch.get_num_threads(), sum(map(len, _cores())) or os.cpu_count() or 1
-    return min(1, max(threads, processors) / (threads * local_ranks))
+    threads = torch.get_num_threads()
+    return min(1, max(threads, processors()) / (threads * local_ranks))
+
+
+def processors() -> int:
+    """Count the logical processors that this process began with."""
+    return sum(map(len, _cores())) or os.cpu_count() or 1
 
 
 @cache

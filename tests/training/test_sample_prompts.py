@@ -14,6 +14,7 @@ from plait.training.monitor.redaction import redact_recipe
 from plait.training.objectives.base import Traits
 from plait.training.recipes import read_recipe
 from plait.training.run.folder import RunFolder
+from plait.training.run.resume import continue_recipe
 from plait.training.sample_prompts import SamplePrompts
 from tests.support.pictures import draw_picture
 from tests.support.processors import save_toy
@@ -84,6 +85,19 @@ def test_sampling_changes_no_number_of_training_and_resumes(plain, settings, tmp
         killed = as_if_killed(run, tmp_path / f"killed-{step}", step)
         assert samples_of(plait.train(killed)) == samples
         assert_same_run(run, killed)
+
+
+def test_a_resumed_run_may_change_how_it_generates_unless_it_trains_on_that(plain, tmp_path):
+    (folder := RunFolder(tmp_path)).checkpoint(1).mkdir(parents=True)
+
+    def resumed(own):
+        stored, changed = (read_recipe(plain | own | {"generate.max_new_tokens": most}) for most in (4, 8))
+        return continue_recipe(changed, stored, folder).generate.max_new_tokens
+
+    assert resumed({}) == resumed({"train.objective": "dpo"}) == 8
+    for own in ({"train.objective": "grpo", "grpo.reward": "r.py:long"}, {"train.objective": "own.py:Own"}):
+        with pytest.raises(plait.Refusal, match="max_new_tokens was 4 and is 8"):
+            resumed(own)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from plait.config import resume_rules
 from plait.config.recipe import ModelSection, Recipe
 from plait.errors import Refusal, Undecided
 from plait.models.hub import commit_of, fetch, is_commit
+from plait.training.objectives.registry import built_in_objectives
 from plait.training.recipes import find_run, read_recipe, recipe_schema
 from plait.training.run import migration
 from plait.training.run.folder import RunFolder, holds_a_model
@@ -37,9 +38,17 @@ def continue_recipe(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Recipe
     changes = resume_rules.forbidden_changes(recipe, migration.upgrade_recipe(stored, folder))
     if "model.revision" in changes and _is_same_revision(recipe.model, stored.model.revision):
         del changes["model.revision"]
+    if any(key.startswith("generate.") for key in changes) and not _may_train_on_samples(recipe):
+        changes = {key: change for key, change in changes.items() if not key.startswith("generate.")}
     if changes:
         raise refusal(folder, "; ".join(changes.values()))
     return recipe
+
+
+def _may_train_on_samples(recipe: Recipe) -> bool:
+    """If it doesn't, `generate.*` serves only `train.sample_prompts`. A user's objective may sample unannounced."""
+    objective = built_in_objectives().get(recipe.train.objective)
+    return objective is None or objective.traits(recipe.objective_settings).samples_per_prompt > 0
 
 
 def check_checkpoint(

@@ -77,6 +77,8 @@ def set_up_logging() -> None:
     log = logging.getLogger("plait")
     log.handlers, log.propagate = [_LogHandler()], False
     log.setLevel(log.level or logging.INFO)
+    # peft imports bitsandbytes, which then warns that it lacks a kernel for inference that no run needs.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 class ProgressBar(Callback):

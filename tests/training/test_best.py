@@ -13,12 +13,13 @@ from transformers import AutoTokenizer
 
 import plait
 from plait.errors import Refusal
-from plait.training.best_metric import check_best, known_metrics, mode_of
+from plait.training.best_metric import Criterion, check_best, known_metrics, mode_of
 from plait.training.objectives.registry import built_in_objectives
 from plait.training.recipes import read_recipe
 from plait.training.run import best
 from plait.training.run.checkpoints import CheckpointManager
 from tests.support.marks import sweep_except
+from tests.support.models import tiny
 from tests.support.objectives import PREFERENCES, run_of, write_rows
 from tests.support.parity import assert_bit_equal, logged_warnings, on_ranks
 from tests.support.preferences import settings_of
@@ -106,8 +107,12 @@ def test_patience_ends_the_run_as_finished_and_the_best_model_is_kept(unbroken, 
     assert "after 6 of 9 steps" in (unbroken / "model/README.md").read_text()
     ended = {"status": "finished", "requeue": False, "reason": "train.patience", "saved_step": 6}
     assert status_of(unbroken) == ended
-    assert "raise train.patience" in resume(run := copy_of("run"))
+    run = copy_of("run")
+    assert "raise train.patience" in resume(run)
     assert (status_of(run), metrics_of(run)) == (ended, metrics_of(unbroken))
+    command("report", run)
+    assert "was ended early by train.patience" in (run / "report.html").read_text()
+    assert "Use or copy it" in command("export", run / "best", run / "merged", "--merge").output
 
 
 MOMENTS = ["between-renames-1", "unsaved-2", "staged-3", "between-renames-3", "staged-4", "between-renames-4"]
@@ -238,6 +243,38 @@ def test_an_adapter_in_best_loads_evaluates_and_generates(gpt2_folder, tmp_path)
     prompt = AutoTokenizer.from_pretrained(run / "best")("the cat", return_tensors="pt")
     stock = AutoPeftModelForCausalLM.from_pretrained(run / "best").generate(**prompt, max_new_tokens=4)
     assert stock[0, prompt.input_ids.shape[1] :].tolist() == tokens
+
+
+MERGED = {
+    "sft": {"model.lora.train_also": ["ln_f"], "tokenizer.add_tokens": ["<new>"]},
+    "reward": {"model.lora.dora": True},
+    "ppo": {"model.lora": True},
+    "dpo": {"model.lora": True, "model.quantize": "int8", "train.precision": "fp32", "output.dtype": "fp32"},
+    "experts": {"model.lora": True},
+}
+
+
+@pytest.mark.parametrize("name", sweep_except(list(MERGED), "sft"))
+def test_the_best_adapter_merges_as_the_checkpoint_of_its_step_does(name, gpt2_folder, tmp_path):
+    settings = run_of(name.replace("experts", "sft"), gpt2_folder, tmp_path) | MERGED[name]
+    if name == "experts":
+        tiny("mixtral", vocab_size=512).save_pretrained(tmp_path / "mixture")
+        settings |= {"model.name": tmp_path / "mixture", "tokenizer.name": gpt2_folder}
+    settings |= {"data.eval": settings["data.train"], "train.eval_every": 1, "train.eval_on_start": False}
+    settings |= {"output.best": "loss", "output.save_every": 1, "output.export_every": 1, "output.keep": 2}
+    with mock.patch.object(Criterion, "is_better", lambda _, value, than: than is None):
+        run = plait.train(settings | {"train.steps": 2, "output.loggers": []})
+    merged = []
+    for source in ("checkpoints/step-1", "best", "exports/step-1"):
+        folder = tmp_path / f"merged-{len(merged)}"
+        result = command("export", run / source, folder, "--merge", "--dtype=fp64")
+        assert result.exit_code == 0, result.output
+        merged.append({file.name: file.read_bytes() for file in folder.iterdir()})
+    assert merged[0] == merged[1] == merged[2]
+    assert "add --merge" in command("export", run / "best", tmp_path / "other").output
+    assert "give its own folder" in command("export", run / "model", tmp_path / "other", "--merge").output
+    (run / "best/adapter_model.safetensors").write_bytes(b"")
+    assert "Put that adapter back" in command("export", run / "best", tmp_path / "other", "--merge").output
 
 
 @pytest.mark.sweep

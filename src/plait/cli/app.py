@@ -261,7 +261,7 @@ def export(
 ) -> None:
     """Turn a checkpoint, or a run's last one, into a folder that from_pretrained loads.
 
-    For example: plait export runs/first tuned --dtype bf16
+    With --merge it also takes the adapter in a run's best/. For example: plait export runs/first tuned --dtype bf16
     """
     with _errors_as_exit_codes():
         from plait.training.run.export import export_run

@@ -7,24 +7,37 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import run_on_rank0
 from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState, weight_key
 from plait.engine.checkpoint.storage import SliceReader
 from plait.engine.export.metadata import ExportMetadata
-from plait.engine.export.writers import AdapterWriter, ExportTarget, ExportWriter, ModelWriter, group_by_block
+from plait.engine.export.writers import (
+    EXTRAS_FILE,
+    AdapterWriter,
+    ExportTarget,
+    ExportWriter,
+    ModelWriter,
+    group_by_block,
+)
 from plait.engine.untrained import UntrainedTensors, read_untrained
 from plait.engine.weights import BaseWeights, check_base
-from plait.errors import Refusal, explain_write_errors, list_some
+from plait.errors import Refusal, explain_write_errors, first_line, list_some
+from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.quantized import round_trip
-from plait.models.adapters import Adapters, read_config
+from plait.models.adapter_layout import from_peft
+from plait.models.adapters import Adapters, read_config, read_tensors
+from plait.models.classifier import SCORE_WEIGHT
 from plait.models.files import StoredTensor
 from plait.models.quantization.qlora import require_bitsandbytes
 from plait.models.quantization.saved import SavedQuantization
 from plait.models.ref import ModelRef
 from plait.models.source import WeightLoader
 from plait.models.weights import PretrainedWeights
+from plait.names import enclosing
 from plait.parallel import redistribute
 from plait.parallel.parallelize import ParallelModel
 from plait.parallel.sharding import local_tensor
@@ -84,8 +97,11 @@ def gather_block(
 Readers = dict[str, Callable[[], torch.Tensor]]
 
 
-def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
-    """Export a verified checkpoint, in one process and with no code but that of transformers and peft."""
+def export_checkpoint(checkpoint: Path, target: ExportTarget, adapter: Path | None = None) -> None:
+    """Export a verified checkpoint, in one process and with no code but that of transformers and peft.
+
+    A merge takes what has trained from `adapter`, if that is given. It is an export of another step of the same run.
+    """
     state, stored, model = CheckpointState.read(checkpoint), SliceReader(checkpoint), _hf_model(checkpoint)
     metadata = state.export_metadata(checkpoint)
     readers: Readers = {name: partial(stored.read_whole, weight_key(name)) for name in state.weights}
@@ -96,6 +112,10 @@ def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
         adapters = Adapters.from_peft_config(read_config(str(checkpoint / MODEL_FOLDER)), model)
         quantization = SavedQuantization.read(checkpoint / MODEL_FOLDER)
         base_readers, base = _base_weights(model, adapters.config, state, quantization)
+        if adapter:
+            whole = adapters.config.modules_to_save or ()
+            trained = [name for name in readers if name not in state.dtypes or enclosing(name, whole)]
+            readers |= _exported_weights(adapter, trained, adapters, model)
         readers = base_readers | readers
     with ExitStack() as stack, explain_write_errors("The model", target.folder):
         writer: ExportWriter
@@ -106,6 +126,18 @@ def export_checkpoint(checkpoint: Path, target: ExportTarget) -> None:
         for names in group_by_block(filter(writer.wants, readers), model):
             writer.add({name: readers[name]() for name in names})
         writer.finish()
+
+
+def _exported_weights(folder: Path, names: list[str], adapters: Adapters, model: Any) -> Readers:
+    """Read back what `AdapterWriter` has written, wide enough that a merge rounds only once."""
+    try:
+        tensors = from_peft(read_tensors(str(folder)), list(adapters.parameters), model)
+        tensors |= {f"heads.{SCORE_WEIGHT}": tensors[SCORE_WEIGHT]} if SCORE_WEIGHT in tensors else {}
+        tensors |= load_file(folder / EXTRAS_FILE) if (folder / EXTRAS_FILE).exists() else {}
+        return {name: partial(tensors[name].to, at_least_fp32(tensors[name].dtype)) for name in names}
+    except (KeyError, OSError, ValueError, SafetensorError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
+        raise Refusal(f"{folder} isn't as its run has exported it: {cause}. Put that adapter back.") from None
 
 
 def _hf_model(checkpoint: Path) -> Any | None:

@@ -35,6 +35,8 @@ def best_state(recipe: Recipe, rows: Dataset | None, state: TrainerState, saved:
     """Goes on with the checkpoint's comparison, unless the recipe now measures something else."""
     if recipe.output.best is None or rows is None:
         return None
+    if not recipe.train.eval_every:
+        log.warning("Without train.eval_every the run evaluates only at its end, so best/ will be its last model.")
     measured_with = rows.fingerprint(), rows.columns_digest(), sorted(state.digests.values())
     criterion = Criterion(recipe.output.best, mode_of(recipe), hashlib.sha256(repr(measured_with).encode()).hexdigest())
     if (old := saved.get("best")) and old["criterion"] == asdict(criterion):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -32,13 +33,14 @@ log = logging.getLogger("plait")
 
 
 def export_run(source: Path, destination: Path, dtype: str | None, merge: bool) -> None:
-    """Exports a checkpoint, or a run's newest undamaged one."""
+    """Exports a checkpoint or a run's newest undamaged one, or merges an adapter that a run has exported."""
     export_dtype(dtype)
     if destination.is_file() or any(destination.glob("*")):
         raise Refusal(f"{destination} already holds files. Export to a new or empty folder.")
-    if (run := RunFolder(source)).recipe.is_file():
+    run, adapter_step = _run_of_adapter(source, merge) if holds_a_model(source) else (RunFolder(source), None)
+    if run.recipe.is_file():
         if (step := find_last_valid(run, run.saved_steps(), verify)) is None:
-            raise Refusal(f"The run in {source} has no checkpoint yet. output.save_every says when it saves one.")
+            raise Refusal(f"The run in {run.path} has no checkpoint yet. output.save_every says when it saves one.")
         recipe, checkpoint = read_recipe(run.recipe), run.checkpoint(step)
         # An adapter would name that folder as its base. A hub model's has a commit, and needn't be downloaded.
         model = recipe.model
@@ -48,9 +50,26 @@ def export_run(source: Path, destination: Path, dtype: str | None, merge: bool) 
     else:
         verify(checkpoint := locate(source))
     merge = merge or _needs_merging(checkpoint)
-    export_checkpoint(checkpoint, ExportTarget(destination, export_dtype(dtype), merge))
-    _add_card(checkpoint, destination)
-    log.info("The model of %s is in %s", checkpoint, destination)
+    adapter = None if adapter_step is None else source
+    export_checkpoint(checkpoint, ExportTarget(destination, export_dtype(dtype), merge), adapter)
+    _add_card(checkpoint, destination, adapter_step)
+    log.info("The model of %s is in %s", adapter or checkpoint, destination)
+
+
+def _run_of_adapter(folder: Path, merge: bool) -> tuple[RunFolder, int]:
+    """Returns the run whose `best/` or `exports/step-N/` this is, and its step. A checkpoint describes the rest."""
+    if not (merge and (folder / ADAPTER_CONFIG).is_file()):
+        remedy = "For a whole model, add --merge" if (folder / ADAPTER_CONFIG).is_file() else "Use or copy it as it is"
+        raise Refusal(f"{folder} is an export already, which from_pretrained loads. {remedy}.")
+    path = Path(os.path.normpath(folder.absolute()))
+    for run in (RunFolder(parent) for parent in path.parents[:2] if RunFolder(parent).recipe.is_file()):
+        if path == run.best and "step" in (record := run.read_best()):
+            return run, record["step"]
+        if path.parent == run.exports and (name := re.fullmatch(r"step-(\d+)", path.name)):
+            return run, int(name[1])
+        if path == run.model:
+            raise Refusal(f"To merge the run's last adapter, give its own folder, {run.path}.")
+    raise Refusal(f"{folder} isn't a run's best/ or exports/step-N/. Merge it with peft's merge_and_unload().")
 
 
 def _needs_merging(checkpoint: Path) -> bool:
@@ -67,11 +86,11 @@ def _needs_merging(checkpoint: Path) -> bool:
     return False
 
 
-def _add_card(checkpoint: Path, destination: Path) -> None:
+def _add_card(checkpoint: Path, destination: Path, adapter_step: int | None) -> None:
     """Adds a model card, unless a script saved the checkpoint through `Engine.save`, so that it has no recipe."""
     match extra := CheckpointState.read(checkpoint).extra:
         case {"recipe": {"model": {"name": str()}, "train": {}} as recipe, "step": step, "schedule": {"steps": steps}}:
-            run = RunFolder(checkpoint.absolute().parent.parent)
+            run, step = RunFolder(checkpoint.absolute().parent.parent), adapter_step or step
             write_card(destination, recipe, step, steps, run.metrics, has_images=PROCESSOR in extra.get("digests", ()))
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import plait
+from plait.config.validation import refuse_idle_settings
 from plait.errors import Refusal
 from plait.training.best_metric import Criterion, check_best, known_metrics, mode_of
 from plait.training.objectives.registry import built_in_objectives
@@ -202,6 +203,11 @@ def recipe_with(settings):
 def test_what_the_recipe_shows_is_refused_without_a_model(settings, message):
     with pytest.raises(Refusal, match=message):
         check_best(recipe_with(settings))
+
+
+def test_a_direction_without_a_metric_is_refused():
+    with pytest.raises(Refusal, match="no best model is kept"):
+        refuse_idle_settings(recipe_with({"output.best_mode": "max"}))
 
 
 def test_a_built_in_objective_says_which_metrics_it_has():

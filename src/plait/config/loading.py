@@ -153,7 +153,8 @@ def parse_override(argument: str, takes_text: Callable[[str], bool]) -> tuple[st
     except Refusal:
         raise
     except (yaml.YAMLError, ValueError, OverflowError):
-        raise Refusal(f"The value of {key} isn't YAML. Close its brackets, and put globs in quotes.") from None
+        remedy = "Close its brackets, and put globs in quotes, as well as any text that has punctuation."
+        raise Refusal(f"The value of {key} isn't YAML. {remedy}") from None
 
 
 def set_nested(settings: dict[str, Any], key: str, value: Any) -> None:

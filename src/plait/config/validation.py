@@ -282,6 +282,8 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
     if "server" not in recipe.rollout.model_fields_set:
         for key in recipe.rollout.model_dump(exclude_defaults=True):
             yield f"rollout.{key}", "the ranks sample", "Set rollout.server, or drop it"
+    if recipe.output.best_mode and "best" not in recipe.output.model_fields_set:
+        yield "output.best_mode", "no best model is kept", "Set output.best, or drop it"
     if "hub" not in recipe.output.model_fields_set:
         for key in recipe.output.model_dump(include={"hub_public", "hub_best", "hub_replace"}, exclude_defaults=True):
             yield f"output.{key}", "nothing is uploaded", "Set output.hub, or drop it"

@@ -244,7 +244,8 @@ def test_export_takes_a_runs_last_checkpoint_in_any_dtype(settings, run, tmp_pat
     assert AutoTokenizer.from_pretrained(tmp_path / "narrow").eos_token == "</s>"
     for words, message in [
         ((run, tmp_path / "same"), "already holds files"),
-        ((run / "model", tmp_path / "new"), "is not a checkpoint"),
+        ((run / "model", tmp_path / "new"), "is an export already"),
+        ((tmp_path, tmp_path / "new"), "is not a checkpoint"),
         ((tmp_path / "absent", tmp_path / "new"), "There is no checkpoint"),
         ((run, tmp_path / "new", "--dtype", "int4"), "takes one of"),
     ]:

@@ -1,6 +1,7 @@
 """Opens and edits a recipe's tokenizer, and says what in the model's config must follow it."""
 
 import json
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from plait.models.config import open_tokenizer, tokenizer_of_adapter
 from plait.models.ref import ModelRef
 from plait.models.structure import output_size, vocabulary_size
 from plait.training.run.folder import RunFolder, replace_file
+
+log = logging.getLogger("plait")
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -74,9 +77,9 @@ def _set_template(tokenizer: Any, section: TokenizerSection, named: NamedTemplat
     elif template := section.chat_template:
         tokenizer.chat_template = template if "{" in template else _read(Path(template))
         _check(tokenizer)
-    if section.template_kwargs:
-        if not tokenizer.chat_template:
-            raise Refusal("tokenizer.template_kwargs is set, but there is no template. Set tokenizer.chat_template.")
+    if section.template_kwargs and not tokenizer.chat_template:
+        log.warning("tokenizer.template_kwargs has no effect, since the tokenizer has no chat template.")
+    elif section.template_kwargs:
         tokenizer.chat_template = with_defaults(tokenizer.chat_template, section.template_kwargs)
 
 

@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -212,7 +213,7 @@ def test_a_checkpoint_leaves_the_base_in_its_files_and_a_merge_doesnt_round_it(t
     ("lora", "message"),
     [
         ({"targets": ["c_attn", "q_proj"]}, r"'q_proj', which matches no linear layer.*c_attn, c_proj, c_fc"),
-        ({"targets": ["k_proj", "q_proj"], "skip_missing": True}, r"'k_proj', which matches no linear layer"),
+        ({"targets": ["k_proj", "q_proj"], "as_peft": True}, r"'k_proj', which matches no linear layer"),
         ({"targets": "lm_head"}, r"model\.lora\.train_also"),
         ({"train_also": "norm"}, r"'norm', which matches no module"),
         ({"r": 4}, r"Did you mean model\.lora\.rank"),
@@ -227,9 +228,19 @@ def test_refusals(lora, message):
 
 
 def test_a_missing_target_can_be_skipped(caplog):
-    adapters = Adapters.of(Lora(targets=("c_attn", "q_proj"), skip_missing=True), tiny())
+    adapters = Adapters.of(Lora(targets=("c_attn", "q_proj"), as_peft=True), tiny())
     assert adapters.config.target_modules == {"c_attn"}
     assert "has q_proj, which no layer" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "stacks"), [("qwen2_moe", 2), ("qwen3_5_moe_text", 0)])
+def test_as_peft_reaches_routed_experts_only_where_peft_does(kind, stacks):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    targets = ("gate_proj", "up_proj", "down_proj")
+    assert len(Adapters.of(Lora(targets=targets), model).stacks) == 2
+    assert len(Adapters.of(Lora(targets=targets, as_peft=True), model).stacks) == stacks
 
 
 def test_an_adapter_that_doesnt_fit_is_refused(tmp_path):

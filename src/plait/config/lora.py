@@ -66,8 +66,8 @@ class Lora:
     """The tokens whose rows in the embeddings and the head train. `None` means the new and untrained special tokens."""
     experts: bool | None = _setting("true or false", "false", _is_flag)
     """`False` keeps `targets` from reaching a mixture's stacked experts, and its routers that are no linear layers."""
-    skip_missing: bool | None = _setting("true or false", "true", _is_flag)
-    """Whether names in `targets` that the model lacks are skipped while another matches, as in peft."""
+    as_peft: bool | None = _setting("true or false", "true", _is_flag)
+    """Whether `targets` is read as peft reads `target_modules`, which skips missing names, and some types' experts."""
     dora: bool | None = _setting("true or false", "true", _is_flag)
     """Whether each output's weights get a trained magnitude, so that the update only turns them (DoRA)."""
     rslora: bool | None = _setting("true or false", "true", _is_flag)

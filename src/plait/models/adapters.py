@@ -47,7 +47,7 @@ from plait.models.lora_targets import (
 from plait.models.lora_vision import vision_targets
 from plait.models.structure import dropped_modules, get_tensor, head_name, meta_copy, tensors_with_names, untie
 from plait.models.vision import get_vision, is_vision
-from plait.names import enclosing, is_inside, leaf, matches, parent, select
+from plait.names import REGEX, enclosing, is_inside, leaf, matches, parent, select
 
 log = logging.getLogger("plait")
 
@@ -292,6 +292,9 @@ def _select_targets(
     lora: Lora, model: Any, linears: list[str], whole: list[str], towers: Collection[str], train_vision: bool
 ) -> tuple[list[str], dict[str, int]]:
     """Return the layers to adapt, and the weights of experts and routers with the number of layers that each fuses."""
+    targets = peft_default_targets(model) if lora.targets == (PEFT_DEFAULT,) else lora.targets or ()
+    if lora.as_peft and lora.experts is None and find_experts(model) and _peft_skips_experts(targets, model):
+        lora = replace(lora, experts=False)
     experts, routers, eager = (
         {name: own for name, own in find(model).items() if lora.experts is not False and not enclosing(name, whole)}
         for find in (expert_spellings, router_spellings, eager_expert_spellings)
@@ -299,7 +302,6 @@ def _select_targets(
     linears = [name for name in linears if not enclosing(name, whole)]
     in_vision = [name for name in linears if is_vision(model, name)]
     names = [name for name in linears if name not in in_vision] + all_names((experts | routers).values())
-    targets = peft_default_targets(model) if lora.targets == (PEFT_DEFAULT,) else lora.targets or ()
     globs = ["**" if glob == ALL_LINEAR else glob for glob in targets]
     if reaching := [glob for glob in globs if _matching([glob], all_names(eager.values()))]:
         cause = f"{parent(next(iter(eager)))} can't have adapters, since it bypasses transformers' experts interface"
@@ -317,7 +319,7 @@ def _select_targets(
     if vision := get_vision(model):
         in_text = [glob for glob in globs if _matching([glob], names + holders)]
         named, globs = vision_targets(model, vision, in_vision, globs, in_text, train_vision)
-    if lora.skip_missing or lora.targets == (PEFT_DEFAULT,):
+    if lora.as_peft or lora.targets == (PEFT_DEFAULT,):
         present = [glob for glob in globs if _matching([glob], names + holders)]
         if (present or named) and (missing := [glob for glob in globs if glob not in present]):
             log.warning("model.lora.targets has %s, which no layer here matches.", list_some(missing))
@@ -328,6 +330,17 @@ def _select_targets(
         by_name = _matching([glob for glob in globs if glob != "**"], all_names(routers.values()))
         named -= set(all_names(routers.values())) - set(by_name)
     return [name for name in linears if name in named], count_parts(experts | routers, named)
+
+
+def _peft_skips_experts(targets: tuple[str, ...], model: Any) -> bool:
+    """In peft, the names of layers reach stacked experts only in the types where it knows what they once were."""
+    from peft import LoraConfig
+
+    is_text = targets[0] == ALL_LINEAR or targets[0].startswith(REGEX)
+    config = LoraConfig(target_modules=targets[0].removeprefix(REGEX) if is_text else list(targets))
+    with suppress(ValueError, Refusal):
+        return not Adapters.from_peft_config(config, model).parameters
+    return False
 
 
 def _peft_takes_routers(routers: Iterable[str], model: Any) -> bool:

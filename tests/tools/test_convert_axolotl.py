@@ -128,8 +128,17 @@ def setting(recipe, key):
         ),
         (
             "datasets: [{path: a.txt, type: completion, field: body}], sample_packing: true",
-            "data.train: [{path: a.txt, columns: {text: body}}], train.batch_size: 6, data.overlong: null",
+            "data.train: [{path: a.txt, columns: {text: body}}], train.batch_tokens: 3072, data.join_texts: false, "
+            "data.split_texts: true",
         ),
+        ("pretraining_dataset: a/b", "data.join_texts: false, data.split_texts: null, train.batch_size: 6"),
+        (
+            "pretraining_dataset: a/b, sample_packing: true, pretrain_multipack_attn: false",
+            "data.join_texts: true, train.batch_size: 6",
+        ),
+        ("min_sample_len: 20, max_steps: -1", "data.min_length: 20, train.epochs: 1"),
+        (f"{LORA}, lora_target_modules: [a, b]", "model.lora.as_peft: true, model.lora.experts: null"),
+        (f"{LORA}, lora_target_parameters: [experts.down_proj]", "model.lora.experts: true"),
         (
             "pretraining_dataset: [{path: a/b, text_column: body}], max_steps: 10",
             "data.train: [{path: a/b, columns: {text: body}}], data.streaming: true, output.save_every: null",

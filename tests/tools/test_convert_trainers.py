@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from transformers import AutoTokenizer
 
@@ -63,6 +64,8 @@ def assert_gives(conversion, expected):
         ("per_device_train_batch_size: 3; gradient_accumulation_steps: 2; num_processes: 4", "train.batch_size=24"),
         ("packing: true; max_seq_length: 100", "train.batch_tokens=800 train.batch_size=null data.join_texts=false"),
         ("packing: true; packing_strategy: wrapped", "data.join_texts=true"),
+        ("packing: true; packing_strategy: bfd_split", "data.join_texts=false data.split_texts=true"),
+        ("streaming: true; max_steps: 9; datasets: [{path: c/d}]; test_split_size: 5", "data.streaming=null"),
         ("lr_scheduler_type: constant; warmup_steps: 5", "optimizer.warmup=null"),
         ("warmup_ratio: 0.1; warmup_steps: 0", "optimizer.warmup=0.1 optimizer.warmup_from_zero=true"),
         (
@@ -160,6 +163,7 @@ def test_trl(converted, config, expected):
             "data.train.0.path=c/d data.train.0.split=train[:5]",
         ),
         (FACTORY + "dataset: unknown; deepspeed: missing.json", "data.train=null layout.zero=null"),
+        (FACTORY + "streaming: true; max_steps: 9; val_size: 50", "data.streaming=null data.eval=50"),
         (TRL + "stage: pt", "train.objective=sft data.join_texts=true train.batch_size=8"),
         (TRL + "stage: dpo; pref_loss: orpo", "train.objective=orpo orpo.train_on_prompts=false orpo.beta=0.1"),
         (TRL + "stage: kto; kto_chosen_weight: 2", "kto.desirable_weight=2"),
@@ -193,7 +197,8 @@ def test_llamafactory(converted, config, expected):
         (TRL + "datasets: c/d", "should be a list"),
         (TRL + "learning_rate: fast", "should be a number"),
         (TRL + "load_in_4bit: true", "only under LoRA"),
-        (FACTORY + "use_galore: true", "no such optimizer"),
+        (FACTORY + "use_badam: true", "no such optimizer"),
+        (FACTORY + "use_galore: true; galore_target: mlp", "(?s)without LoRA.*galore_target"),
         (FACTORY + "finetuning_type: oft", "full, freeze and lora"),
         (FACTORY + "quantization_bit: 4; quantization_method: hqq", "as bitsandbytes does"),
         (TRL + "stage: dpo; ref_model: c/d", "the reference is"),
@@ -350,6 +355,41 @@ def test_a_row_of_v1_becomes_a_chat(converted):
         },
         {"role": "assistant", "content": [{"type": "text", "text": "A"}], "weight": 0},
     ]
+
+
+def test_a_remote_dataset_info_is_downloaded(converted, monkeypatch):
+    Path("info.json").write_text('{"mine": {"hf_hub_url": "e/f"}}')
+    files = {("c/d", "dataset_info.json", "dataset"): "info.json"}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file, repo_type: files[name, file, repo_type])
+    assert_gives(converted(FACTORY + "dataset: mine; dataset_dir: REMOTE:c/d"), "data.train.0.path=e/f")
+    assert "was not found" in converted(FACTORY + "dataset: mine; dataset_dir: REMOTE:c/gone").recipe
+
+
+def test_a_recipe_without_data_runs_on_given_rows_and_a_model_without_a_template(converted, tmp_path):
+    model = save_with_tokenizer(tmp_path / "model")
+    conversion = converted(f"model_name_or_path: {model}; dataset: mine; template: qwen3_nothink; cutoff_len: 60")
+    Path("recipe.yaml").write_text(conversion.recipe)
+    Path("rows.json").write_text(json.dumps([{"instruction": "I", "input": "", "output": "O"}]))
+    row = json.loads(command("preview", "recipe.yaml", "data.train=rows.json", "--json").stdout)
+    assert targets_of(AutoTokenizer.from_pretrained(model), row["labels"]) == ["O</s>"]
+
+
+@pytest.mark.parametrize("name", ["galore", "apollo"])
+def test_a_low_rank_optimizer_keeps_small_moments(converted, name):
+    conversion = converted(f"{FACTORY}finetuning_type: full; use_{name}: true; {name}_rank: 2; {name}_layerwise: true")
+    assert_gives(conversion, "train.clip=0")
+    weight = torch.nn.Parameter(torch.zeros(6, 9))
+    weight.role, weight.grad = "matrix", torch.randn(6, 9, generator=torch.Generator().manual_seed(0))
+    optimizer = load_function("optimizer.name", value_of(conversion, "optimizer.name"))([("w", weight)], lr=0.1)
+    optimizer.step()
+    assert optimizer.state[weight]["mean"].shape == (9, 2)
+    # Adam's first update is the sign of what it is given.
+    if name == "galore":
+        basis = torch.linalg.svd(weight.grad).U[:, :2]
+        wanted = 2 * basis @ (basis.T @ weight.grad).sign()
+    else:
+        wanted = 32**0.5 * weight.grad * 2**0.5 / (optimizer.state[weight]["basis"] @ weight.grad).norm(dim=0)
+    torch.testing.assert_close(weight.detach(), -0.1 * wanted, rtol=1e-3, atol=1e-5)
 
 
 def test_converting_imports_no_torch(converted):

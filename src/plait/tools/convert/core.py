@@ -31,6 +31,9 @@ OWN_CONTEXT_PARALLEL = "plait chooses how context ranks exchange tokens, and tak
 EXPERTS_LIKE_THE_REST = "layout.tensor splits each expert, as it does the other layers"
 OWN_ACCUMULATION = "plait splits a step into passes itself, by layout.micro_batch_tokens"
 
+FILE_LOADERS = ("json", "csv", "parquet", "arrow", "text")
+"""The datasets library takes these as a path, and then reads `data_files`."""
+
 
 def _number(value: Any) -> Any:
     """A config may have its numbers as text."""
@@ -305,6 +308,14 @@ class RecipeDraft:
         data: int | None = self.settings.get("layout.data")
         return data and data * self.settings.get("layout.context", 1)
 
+    @property
+    def has_lora(self) -> bool:
+        return any(key.startswith("model.lora") for key in self.settings)
+
+    def rate_times(self, factor: float) -> float:
+        """Return a multiple of `optimizer.lr`, without the digits that rounding adds."""
+        return float(f"{factor * self.settings.get('optimizer.lr', 0):.12g}")
+
     def set(self, key: str, value: Any, *sources: ConfigEntry) -> None:
         """Set a recipe key, and note that in the entries that it comes from. `None` is unknown, and sets nothing."""
         for source in sources:
@@ -320,9 +331,9 @@ class RecipeDraft:
         """Copy an entry's value. `default` is the other framework's, and is written out since plait's may differ."""
         self.set(key, entry.or_default(default), entry)
 
-    def carry_switch(self, key: str, switch: ConfigEntry) -> None:
-        """Carry a switch that is off by default in plait."""
-        self.set(key, switch.value or None, switch)
+    def carry_switch(self, key: str, switch: ConfigEntry, value: Any = True) -> None:
+        """Give the key this value if the switch is on, and else leave it at plait's default."""
+        self.set(key, value if switch.value else None, switch)
         switch.drop("turned off")
 
     def carry_sources(self, key: str, sources: list[dict[str, Any]], *entries: ConfigEntry) -> None:

@@ -24,7 +24,8 @@ class GeneratedCode:
 
     path: Path
     _sources: dict[str, None] = field(default_factory=dict)
-    _calls: dict[tuple[str, str], str] = field(default_factory=dict)
+    _calls: dict[str, str] = field(default_factory=dict)
+    """The name of each function that the recipe calls, by the rest of its definition."""
 
     @classmethod
     def for_config(cls, config: Path, folder: Path) -> "GeneratedCode":
@@ -35,17 +36,21 @@ class GeneratedCode:
 
         The function must need nothing from its module, so it has its imports and helpers inside.
         """
+        return self._add("transform", "row", function, arguments)
+
+    def optimizer(self, function: Callable[..., Any], **arguments: Any) -> str:
+        """Likewise for `optimizer.name`."""
+        return self._add("optimizer", "groups, **options", function, arguments)
+
+    def _add(self, kind: str, parameters: str, function: Callable[..., Any], arguments: dict[str, Any]) -> str:
         self._sources[inspect.getsource(function)] = None
-        literals = "".join(f"{key}={value!r},\n" for key, value in arguments.items())
-        name = self._calls.setdefault((function.__name__, literals), f"transform_{len(self._calls) + 1}")
-        return f"{self.path}:{name}"
+        lines = "".join(f"{line},\n" for line in [parameters, *(f"{key}={own!r}" for key, own in arguments.items())])
+        rest = f"({parameters}):\n    return {function.__name__}(\n{indent(lines, 8 * ' ')}    )\n"
+        return f"{self.path}:{self._calls.setdefault(rest, f'{kind}_{len(self._calls) + 1}')}"
 
     @property
     def text(self) -> str:
-        calls = (
-            f"def {name}(row):\n    return {function}(\n        row,\n{indent(literals, 8 * ' ')}    )\n"
-            for (function, literals), name in self._calls.items()
-        )
+        calls = (f"def {name}{rest}" for rest, name in self._calls.items())
         return "\n\n".join([_HEAD, *self._sources, *calls]) if self._calls else ""
 
     def write(self) -> Path:

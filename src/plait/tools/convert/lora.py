@@ -30,7 +30,7 @@ def carry_lora(draft: RecipeDraft, config: ForeignConfig, switch: ConfigEntry) -
         draft.set("model.lora.train_tokens", [])  # peft leaves even untrained special tokens as they are
     ratio = config.read(NonNegativeFloat, "loraplus_lr_ratio")
     if ratio.value and "optimizer.lr" in draft.settings:
-        rate = float(f"{ratio.value * draft.settings['optimizer.lr']:.12g}")
+        rate = draft.rate_times(ratio.value)
         groups = [*draft.settings.get("optimizer.groups", []), {"parameters": ["*.lora_B.*"], "lr": rate}]
         draft.set("optimizer.groups", groups, ratio)
     ratio.drop("turned off")
@@ -46,6 +46,8 @@ def _carry_targets(draft: RecipeDraft, config: ForeignConfig) -> None:
         modules.value = re.findall(r"[^,\s]+", text) if re.fullmatch(r"[\w.,\s-]*", text) else [REGEX + text]
     names = [ALL_LINEAR if name == "all" else name for name in [*(modules.value or ()), *(parameters.value or ())]]
     draft.set("model.lora.targets", names or [PEFT_DEFAULT], modules, parameters)
+    draft.set("model.lora.as_peft", True)
+    draft.set("model.lora.experts", True if parameters.value else None)
 
 
 def carry_quantization(draft: RecipeDraft, config: ForeignConfig) -> None:
@@ -53,7 +55,7 @@ def carry_quantization(draft: RecipeDraft, config: ForeignConfig) -> None:
     four, eight = config.read(bool, "load_in_4bit"), config.read(bool, "load_in_8bit")
     if four.value or eight.value:
         switch = four if four.value else eight
-        if not any(key.startswith("model.lora") for key in draft.settings):
+        if not draft.has_lora:
             draft.refuse(switch, "quantized weights train only under LoRA")
         draft.set("model.quantize", "nf4" if four.value else "int8", switch)
     if four.value:

@@ -108,9 +108,7 @@ def carry_training_arguments(
     order = config.read_name("train_sampling_strategy")
     draft.set("data.shuffle", False if order.value == "sequential" else None, order)
     order.drop("plait shuffles the rows")
-    if (use_cpu := config.read(bool, "use_cpu", "no_cuda")).value:
-        draft.set("train.device", "cpu", use_cpu)
-    use_cpu.drop("plait uses GPUs where there are some")
+    draft.carry_switch("train.device", config.read(bool, "use_cpu", "no_cuda"), "cpu")
     draft.refuse_changes(config, _UNSUPPORTED)
     config.drop(_DROPPED)
 
@@ -121,6 +119,23 @@ def carry_model(draft: RecipeDraft, config: ForeignConfig) -> None:
     draft.set("model.revision", None if revision.value == "main" else revision.value, revision)
     revision.drop("the default")
     draft.carry_switch("model.trust_remote_code", config.read(bool, "trust_remote_code"))
+
+
+def carry_streaming(draft: RecipeDraft, config: ForeignConfig, switch: ConfigEntry) -> None:
+    """Call it once the data is set. Streaming changes no row, so a run that must count its rows does without it."""
+    settings = draft.settings
+    sources = settings.get("data.train")
+    obstacles = {
+        "a number of epochs": (config.read(Integer, "max_steps").value or 0) < 1,
+        "a slice": isinstance(sources, list) and any("[" in source.get("split", "") for source in sources),
+        "holding rows out": isinstance(settings.get("data.eval"), int | float),
+        "deduplication": "data.deduplicate" in settings,
+    }
+    if switch.value and (obstacle := next((name for name, holds in obstacles.items() if holds), None)):
+        switch.drop(f"{obstacle} takes a pass over all rows")
+        draft.notes.append(f"The data isn't streamed but tokenized ahead, since {obstacle} takes a pass over all rows.")
+    else:
+        draft.carry_switch("data.streaming", switch)
 
 
 def _carry_length(draft: RecipeDraft, config: ForeignConfig) -> None:
@@ -171,7 +186,7 @@ def _carry_schedule(draft: RecipeDraft, config: ForeignConfig) -> None:
         draft.refuse(cycles, "plait's cosine falls once")
     floor, share = options.read(NonNegativeFloat, "min_lr", "lr_end"), options.read(NonNegativeFloat, "min_lr_rate")
     if share.value is not None:
-        carry_min_lr(draft, float(f"{share.value * draft.settings.get('optimizer.lr', 0):.12g}"), share)
+        carry_min_lr(draft, draft.rate_times(share.value), share)
     else:
         carry_min_lr(draft, floor.or_default(_POLYNOMIAL_END if kind.value == "polynomial" else None), floor)
     steps, ratio = config.read(NonNegativeFloat, "warmup_steps"), config.read(Fraction, "warmup_ratio")

@@ -10,6 +10,7 @@ from typing import Any
 from plait.config.data_formats import COLUMN_NAMES
 from plait.errors import Refusal
 from plait.tools.convert.core import (
+    FILE_LOADERS,
     NO_SUCH_FEATURE,
     ConfigEntry,
     ForeignConfig,
@@ -21,7 +22,13 @@ from plait.tools.convert.core import (
 from plait.tools.convert.lora import carry_lora, carry_quantization
 from plait.tools.convert.parsing import quote
 from plait.tools.convert.row_functions import sample_rows
-from plait.tools.convert.training_arguments import DEFAULTS, carry_model, carry_training_arguments, evaluates
+from plait.tools.convert.training_arguments import (
+    DEFAULTS,
+    carry_model,
+    carry_streaming,
+    carry_training_arguments,
+    evaluates,
+)
 from plait.tools.convert.trl_trainers import DROPPED, TRAINERS, UNSUPPORTED
 
 _DEFAULTS = DEFAULTS | {"bf16": True, "logging_steps": 10, "lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
@@ -47,7 +54,6 @@ _REWARDS: dict[str, dict[str, Any]] = {
 _SCALINGS = {"true": "group", "false": "none", **{name: name for name in ("group", "batch", "none")}}
 _DECIDING_ROLES = ("messages", "text", "chosen", "rejected")
 """Naming these selects a row's format. plait finds the other columns by their names."""
-_FILE_LOADERS = ("json", "csv", "parquet", "arrow", "text")
 
 
 def convert_trl(draft: RecipeDraft, config: ForeignConfig) -> None:
@@ -147,7 +153,6 @@ def _carry_model_options(draft: RecipeDraft, config: ForeignConfig, objective: s
 def _carry_data(draft: RecipeDraft, config: ForeignConfig) -> None:
     if not (config.is_null("max_length") or config.is_null("max_seq_length")):
         draft.carry("data.max_length", config.read(PositiveInt, "max_length"))
-    draft.carry_switch("data.streaming", config.read(bool, "streaming", "dataset_streaming"))
     if config.has("dataset_mixture"):
         mixture = config.section("dataset_mixture")
         draft.carry_sources("data.train", [_source(draft, item) for item in mixture.sections("datasets")])
@@ -161,6 +166,7 @@ def _carry_data(draft: RecipeDraft, config: ForeignConfig) -> None:
     else:
         _carry_named(draft, config)
     config.drop({"it doesn't apply to this data": "dataset_name dataset_config dataset_*_split test_split_size"})
+    carry_streaming(draft, config, config.read(bool, "streaming", "dataset_streaming"))
 
 
 def _carry_named(draft: RecipeDraft, config: ForeignConfig) -> None:
@@ -185,8 +191,8 @@ def _source(draft: RecipeDraft, item: ForeignConfig) -> dict[str, Any]:
     if path.value is None:
         draft.refusals.append(f"{quote('.'.join(item.prefix))} has no path")
     elif files.value or folder.value:
-        is_local = path.value in _FILE_LOADERS or os.path.isdir(path.value)  # noqa: PTH112 (it may be no valid path)
-        root = Path(path.value if is_local and path.value not in _FILE_LOADERS else "", folder.value or "")
+        is_local = path.value in FILE_LOADERS or os.path.isdir(path.value)  # noqa: PTH112 (it may be no valid path)
+        root = Path(path.value if is_local and path.value not in FILE_LOADERS else "", folder.value or "")
         listed = files.value if isinstance(files.value, list) else [files.value or ("" if is_local else "**")]
         names = [str(root / name) for name in listed]
         source |= {"path": names if names[1:] else names[0]} if is_local else {"data_files": names}
@@ -243,7 +249,11 @@ def _carry_sft(draft: RecipeDraft, config: ForeignConfig) -> ConfigEntry:
         draft.set("data.columns", None if sources else {"text": column.value})
     column.drop("plait finds this column by its name")
     packing, strategy = config.read(bool, "packing"), config.read_name("packing_strategy")
-    draft.set("data.join_texts", bool(packing.value) and strategy.value in ("wrapped", "bfd_split"), strategy)
+    draft.set("data.join_texts", bool(packing.value) and strategy.value == "wrapped", strategy)
+    if packing.value and strategy.value == "bfd_split":
+        draft.set("data.split_texts", True, strategy)
+    if packing.value and strategy.value in ("wrapped", "bfd_split"):
+        draft.notes.append("Only plain texts go on in another row. A long chat or completion is cut at its end.")
     if (loss := config.read_name("loss_type")).value == "dft":
         draft.set("train.objective", "dft", loss)
     return packing

@@ -11,6 +11,7 @@ from plait.tools.convert.axolotl.tokenizer import carry_tokenizer
 from plait.tools.convert.core import (
     ConfigEntry,
     ForeignConfig,
+    Integer,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
@@ -57,10 +58,10 @@ def convert_axolotl(draft: RecipeDraft, config: ForeignConfig) -> None:
     config.drop(SECRETS)
     carry_base_model(draft, config)
     carry_objective(draft, config)
-    is_text = carry_data(draft, config)
+    carry_data(draft, config)
     carry_tokenizer(draft, config)
     _carry_layout(draft, config)
-    packing, group_size = _read_packing(draft, config, is_text), draft.settings.get("grpo.group_size", 1)
+    packing, group_size = _read_packing(draft, config), draft.settings.get("grpo.group_size", 1)
     carry_training_arguments(draft, _as_training_arguments(draft, config), packing, group_size)
     _carry_precision(draft, config)
     _carry_schedule(draft, config)
@@ -84,7 +85,7 @@ def _as_training_arguments(draft: RecipeDraft, config: ForeignConfig) -> Foreign
         if optimizer.value.endswith(("4bit", "fp8")):
             draft.notes.append("AdamW's state is held in blocks of 8-bit codes, which is plait's smallest form.")
     if not (config.has("warmup_steps") or config.has("warmup_ratio")):
-        if steps := config.read(NonNegativeInt, "max_steps").value:
+        if (steps := config.read(Integer, "max_steps").value or 0) > 0:
             defaults["warmup_steps"] = min(int(_WARMUP_SHARE * steps), _MOST_WARMUP)
         else:
             defaults["warmup_ratio"] = _WARMUP_SHARE
@@ -140,14 +141,12 @@ def _carry_precision(draft: RecipeDraft, config: ForeignConfig) -> None:
         switch.drop("another key decides it" if precision else "plait trains in bf16 where the GPU has it")
 
 
-def _read_packing(draft: RecipeDraft, config: ForeignConfig, is_text: bool) -> ConfigEntry | None:
+def _read_packing(draft: RecipeDraft, config: ForeignConfig) -> ConfigEntry | None:
     """Returns the switch that makes the batch count sequences of `sequence_len` tokens. Blocks of text are those."""
     packing = config.read(bool, "sample_packing")
-    if not is_text:
+    if not draft.settings.get("data.join_texts"):
         return packing
     packing.drop("plait's rows of text are full blocks anyway")
-    if not (packing.value or config.written("pretraining_dataset")):
-        draft.notes.append("train.batch_size counts full blocks, so a step may hold more of the short documents.")
     return None
 
 
@@ -160,8 +159,6 @@ def _carry_intervals(draft: RecipeDraft, config: ForeignConfig) -> None:
             in_epochs = "epoch" if count.value == 1 else f"{1 / count.value:.6g} epochs"
             draft.set(key, ceil(steps / (count.value * epochs)) if steps else in_epochs, count)
         count.drop("nothing is evaluated" if count.value else "turned off")
-        if draft.settings.get("data.streaming") and draft.settings.get(key) == "epoch":
-            del draft.settings[key]  # a stream's first epoch lasts the whole run
 
 
 def _carry_schedule(draft: RecipeDraft, config: ForeignConfig) -> None:
@@ -170,7 +167,7 @@ def _carry_schedule(draft: RecipeDraft, config: ForeignConfig) -> None:
     quadratic.drop("plait's warm-up is linear")
     ratio = config.read(NonNegativeFloat, "cosine_min_lr_ratio")
     if draft.settings.get("optimizer.schedule") == "cosine" and ratio.value:
-        carry_min_lr(draft, float(f"{ratio.value * draft.settings.get('optimizer.lr', 0):.12g}"), ratio)
+        carry_min_lr(draft, draft.rate_times(ratio.value), ratio)
     ratio.drop("the schedule isn't cosine" if ratio.value else "turned off")
 
 

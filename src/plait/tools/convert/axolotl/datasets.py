@@ -12,6 +12,7 @@ from plait.config.values import absolute_unless_on_hub, as_list
 from plait.tools.convert.axolotl.prompts import TEXT_FORMATS, Style, TextFormat, instructions
 from plait.tools.convert.axolotl.transforms import call_strategy, fill_formats, rename_messages
 from plait.tools.convert.core import (
+    FILE_LOADERS,
     ConfigEntry,
     ForeignConfig,
     NonNegativeFloat,
@@ -20,13 +21,14 @@ from plait.tools.convert.core import (
     RecipeDraft,
 )
 from plait.tools.convert.parsing import quote
+from plait.tools.convert.training_arguments import carry_streaming
 
 Texts = Annotated[list[str], BeforeValidator(as_list)]
 """A list, or a single text, which may have commas and spaces in it."""
 Source = dict[str, Any]
 
-_LOADERS = ("json", "csv", "parquet", "text", "arrow")
 _OVERLONG = {"drop": "drop", "truncate": "cut", "raise": "error"}
+_LIMITS = "sequence_len min_sample_len excess_length_strategy"
 _ROLES = {"human": "user", "gpt": "assistant"}
 _NATIVE_KEYS = {("from", "role"), ("value", "content"), ("thinking", "reasoning_content")}
 """plait reads these keys of a message as they are."""
@@ -46,8 +48,8 @@ _NO_EFFECT = {
 }
 
 
-def carry_data(draft: RecipeDraft, config: ForeignConfig) -> bool:
-    """Call it once the objective is set. Returns whether all rows to train on are plain text."""
+def carry_data(draft: RecipeDraft, config: ForeignConfig) -> None:
+    """Call it once the objective is set."""
     is_pretraining = bool(config.written("pretraining_dataset"))
     if isinstance(config.written("pretraining_dataset"), str):
         name = config.read(str, "pretraining_dataset")
@@ -61,26 +63,31 @@ def carry_data(draft: RecipeDraft, config: ForeignConfig) -> bool:
         entries_of(config, "datasets")
         config.drop({"Axolotl reads only pretraining_dataset": "datasets val_set_size"})
     tests = [source for entry in entries_of(config, "test_datasets") for source in _sources(draft, entry, "data.eval")]
-    is_text = bool(train) and all("text" in source.get("columns", {}) for source in train)
+    are_texts = ["text" in source.get("columns", {}) for source in train]
     _share_transform(draft, [*train, *tests])
     draft.set("data.train", train or None)
     draft.set("data.eval", tests or None)
     if not (tests or is_pretraining):
         draft.carry_held_out(config.read(NonNegativeFloat, "val_set_size"))
     config.drop({"test_datasets is evaluated": "val_set_size"})
-    _carry_reading(draft, config, is_text)
-    _carry_streaming(draft, config, is_pretraining)
-    return is_text
+    _carry_reading(draft, config, is_text=bool(train) and all(are_texts))
+    if any(are_texts):
+        _carry_texts(draft, config, is_pretraining)
+    streaming = config.read(bool, "streaming")
+    streaming.value = streaming.value or is_pretraining
+    carry_streaming(draft, config, streaming)
 
 
-def _carry_streaming(draft: RecipeDraft, config: ForeignConfig, is_pretraining: bool) -> None:
-    """Streaming changes no row, so a run that needs to see all of them first does without it."""
-    streaming, settings = config.read(bool, "streaming"), draft.settings
-    is_sliced = any("[" in source.get("split", "") for source in settings.get("data.train", ()))
-    needs_all = is_sliced or "data.deduplicate" in settings or not isinstance(settings.get("data.eval", []), list)
-    if (is_pretraining or streaming.value) and config.has("max_steps") and not needs_all:
-        draft.set("data.streaming", True, streaming)
-    streaming.drop("the rows must be counted first, so they are tokenized ahead" if streaming.value else "turned off")
+def _carry_texts(draft: RecipeDraft, config: ForeignConfig, is_pretraining: bool) -> None:
+    """Axolotl keeps documents apart and splits the long ones. Only under `pretraining_dataset` may it do otherwise."""
+    packing, apart = config.read(bool, "sample_packing"), config.read(bool, "pretrain_multipack_attn")
+    concatenation = config.read(bool, "pretraining_sample_concatenation")
+    if is_pretraining and (apart.value is False if packing.value else concatenation.value):
+        draft.set("data.join_texts", True, apart if packing.value else concatenation)
+        return
+    draft.set("data.join_texts", False)
+    if packing.value or not is_pretraining:
+        draft.set("data.split_texts", True)
 
 
 def entries_of(config: ForeignConfig, key: str) -> list[ForeignConfig]:
@@ -92,21 +99,21 @@ def _carry_reading(draft: RecipeDraft, config: ForeignConfig, is_text: bool) -> 
     length = config.read(PositiveInt, "sequence_len")
     overlong = config.read_choice(_OVERLONG, "excess_length_strategy")
     if draft.settings.get("train.objective") == "grpo":
-        config.drop({"Axolotl limits only GRPO's completions": "sequence_len excess_length_strategy"})
+        config.drop({"Axolotl limits only GRPO's completions": _LIMITS})
     elif config.read(bool, "skip_prepare_dataset").value and not is_text:
-        config.drop({"under skip_prepare_dataset, Axolotl limits no row": "sequence_len excess_length_strategy"})
+        config.drop({"under skip_prepare_dataset, Axolotl limits no row": _LIMITS})
     else:
         draft.carry("data.max_length", length)
         draft.set("data.overlong", None if is_text else overlong.or_default("drop"), overlong)
-        overlong.drop("plain text is split into blocks")
+        overlong.drop("a long text is split or cut anyway")
+        shortest = config.read(NonNegativeInt, "min_sample_len")
+        draft.carry_switch("data.min_length", shortest, shortest.value)
     on_inputs = config.read(bool, "train_on_inputs")
     if on_inputs.value and not is_text and "train.objective" not in draft.settings:
         draft.set("data.targets", "all", on_inputs)
     on_inputs.drop("it changes nothing for such rows" if on_inputs.value else "turned off")
     draft.carry_switch("data.deduplicate", config.read(bool, "dataset_exact_deduplication"))
-    in_order = config.read(bool, "curriculum_sampling")
-    draft.set("data.shuffle", False if in_order.value else None, in_order)
-    in_order.drop("turned off")
+    draft.carry_switch("data.shuffle", config.read(bool, "curriculum_sampling"), False)
 
 
 def _share_transform(draft: RecipeDraft, sources: list[Source]) -> None:
@@ -125,7 +132,7 @@ def _sources(draft: RecipeDraft, entry: ForeignConfig, key: str, is_pretraining:
         return []
     paths = [_path(draft, path, key)]
     names_of_files = [_path(draft, files, key, name) for name in files.value or ()]
-    if names_of_files and (path.value in _LOADERS or os.path.isabs(absolute_unless_on_hub(path.value))):  # noqa: PTH117
+    if names_of_files and (path.value in FILE_LOADERS or os.path.isabs(absolute_unless_on_hub(path.value))):  # noqa: PTH117
         paths, names_of_files = names_of_files, []  # Axolotl looks for them from the working folder
     is_file = bool(files.value or file_format(path.value))
     split, revision, skip = entry.read(str, "split"), entry.read(str, "revision"), entry.read(NonNegativeInt, "skip")
@@ -168,7 +175,8 @@ def _reading(draft: RecipeDraft, entry: ForeignConfig, is_pretraining: bool) -> 
         return _with_formats(draft, text_format)
     match objective, name:
         case "sft", "completion" | "pretrain":
-            draft.notes.append("Documents are joined into blocks of data.max_length, and see each other within one.")
+            if name == "pretrain":
+                draft.notes.append("Where a long text is split, its rows don't overlap. Axolotl's share 256 tokens.")
             return {"columns": {"text": _text(entry, "field" if name == "completion" else "text_column", "text")}}
         case "sft", "chat_template":
             return _chats(draft, entry)

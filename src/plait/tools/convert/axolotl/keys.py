@@ -20,7 +20,7 @@ REFUSED = {
     "give the tokens as text, in model.lora.train_tokens": "peft_trainable_token_indices",
     "plait trains the same parameters throughout a run": "lisa_n_layers relora relora_steps spectrum_*",
     "plait has no such schedule": "jagged_restart_steps lr_div_factor cosine_constant_lr_ratio=0|1",
-    "plait doesn't filter rows that way. Filter them beforehand": "min_sample_len=0|1|2 dataset_shard_num",
+    "plait doesn't filter rows that way. Filter them beforehand": "dataset_shard_num",
     "plait can't rename tokens. Save a tokenizer that has the new names": "added_tokens_overrides",
     "set the processor's own options in data.image_processor": "image_size image_resize_algorithm processor_kwargs",
     "plait opens a model as its config says; model.config changes that": "model_kwargs overrides_of_model_kwargs "

@@ -19,9 +19,7 @@ def carry_base_model(draft: RecipeDraft, config: ForeignConfig) -> None:
     draft.carry("model.config", config.read_free("model_config"))
     if "model.config" not in draft.settings:
         draft.carry("model.config", config.read_free("overrides_of_model_config"))
-    fresh = config.read(bool, "reinit_weights")
-    draft.set("model.pretrained", False if fresh.value else None, fresh)
-    fresh.drop("turned off")
+    draft.carry_switch("model.pretrained", config.read(bool, "reinit_weights"), False)
     other = config.read(str, "base_model_config")
     if other.value not in (None, draft.settings.get("model.name")):
         draft.refuse(other, "plait takes the config from the model's own files; model.config changes it")
@@ -59,7 +57,7 @@ def _carry_adapter(draft: RecipeDraft, config: ForeignConfig, adapter: ConfigEnt
         draft.refuse(modules, "plait has no adapters on embeddings or the head. Move them to lora_modules_to_save")
     if linear.value:
         draft.set("model.lora.targets", [ALL_LINEAR], linear)
-        draft.set("model.lora.experts", None if weights.value else False)  # stacked experts are no linear layers
+        draft.set("model.lora.experts", bool(weights.value))  # stacked experts are no linear layers
     linear.drop("turned off")
     layers, targets = (
         config.read(list[NonNegativeInt], "peft_layers_to_transform"),
@@ -112,9 +110,9 @@ def _carry_rates(draft: RecipeDraft, config: ForeignConfig) -> None:
     groups: list[dict[str, Any]] = []
     scale, rate = config.read(NonNegativeFloat, "embedding_lr_scale"), config.read(NonNegativeFloat, "embedding_lr")
     sources = [scale, rate]
-    if own := (scale.value or 0) * draft.settings.get("optimizer.lr", 0) or rate.value:
+    if own := draft.rate_times(scale.value or 0) or rate.value:
         tables = f"{REGEX}.*({'|'.join(_TABLES)}).*"
-        groups.append({"parameters": [tables], "lr": float(f"{own:.12g}"), "weight_decay": 0.0})
+        groups.append({"parameters": [tables], "lr": own, "weight_decay": 0.0})
     for group in config.sections("lr_groups"):
         modules, rate = group.read(Texts, "modules"), group.read(NonNegativeFloat, "lr")
         groups.append({"parameters": [f"*{module}*" for module in modules.value or ()], "lr": rate.value})

@@ -19,9 +19,16 @@ from plait.tools.convert.core import (
     RecipeDraft,
 )
 from plait.tools.convert.llamafactory.datasets import carry_datasets, carry_template
+from plait.tools.convert.llamafactory.optimizers import carry_low_rank_optimizer
 from plait.tools.convert.lora import carry_lora
 from plait.tools.convert.parsing import quote
-from plait.tools.convert.training_arguments import DEFAULTS, NOT_TRAINING, carry_model, carry_training_arguments
+from plait.tools.convert.training_arguments import (
+    DEFAULTS,
+    NOT_TRAINING,
+    carry_model,
+    carry_streaming,
+    carry_training_arguments,
+)
 
 _DEFAULTS = DEFAULTS | {
     **{"stage": "sft", "finetuning_type": "lora", "cutoff_len": 2048, "freeze_trainable_layers": 2},
@@ -39,7 +46,7 @@ _MEGATRON_AXES = {
 }
 
 _UNSUPPORTED = {
-    "plait has no such optimizer": "use_galore use_apollo use_badam use_adam_mini",
+    "plait has no such optimizer": "use_badam use_adam_mini",
     "plait has no such loss": "use_eaft_loss",
     "plait's adapters start as peft's do by default": "pissa_init",
     "plait changes no model's architecture": "mixture_of_depths shift_attn kt_use_lora_experts",
@@ -89,6 +96,7 @@ def convert_llamafactory(draft: RecipeDraft, config: ForeignConfig) -> None:
     carry_training_arguments(draft, config, packing)
     _carry_extras(draft, config)
     _carry_method(draft, config)
+    carry_low_rank_optimizer(draft, config)
     _carry_images(draft, config)
     draft.refuse_changes(config, _UNSUPPORTED)
     config.drop(_DROPPED)
@@ -142,18 +150,18 @@ def carry_preference_loss(draft: RecipeDraft, config: ForeignConfig) -> None:
 def _carry_rows(draft: RecipeDraft, config: ForeignConfig, stage: str) -> ConfigEntry | None:
     """Returns the switch for packing, where it decides the batch."""
     draft.carry("data.max_length", config.read(PositiveInt, "cutoff_len"))
-    draft.carry_switch("data.streaming", config.read(bool, "streaming"))
     tokens = [config.read(Names, key) for key in ("add_tokens", "add_special_tokens")]
     draft.set("tokenizer.add_tokens", [token for entry in tokens for token in entry.value or ()] or None, *tokens)
     if stage != "pt":
         carry_template(draft, config)
     carry_datasets(draft, config, stage)
+    carry_streaming(draft, config, config.read(bool, "streaming"))
     packing = config.read(bool, "packing")
     if stage == "pt":
         draft.set("data.join_texts", packing.value is not False, packing)
     elif stage == "sft":
         for key, targets in (("train_on_prompt", "all"), ("mask_history", "last_reply")):
-            draft.set("data.targets", targets if (switch := config.read(bool, key)).value else None, switch)
+            draft.carry_switch("data.targets", config.read(bool, key), targets)
         neat = config.read(bool, "neat_packing")
         packing = neat if neat.value and not packing.value else packing
     config.drop({"it is off, or doesn't apply to this stage": "packing train_on_prompt mask_history template"})
@@ -177,8 +185,7 @@ def _carry_extras(draft: RecipeDraft, config: ForeignConfig) -> None:
         ("train_from_scratch", "model.pretrained", False),
         ("disable_shuffling", "data.shuffle", False),
     ):
-        draft.set(target, value if (switch := config.read(bool, key)).value else None, switch)
-        switch.drop("turned off")
+        draft.carry_switch(target, config.read(bool, key), value)
     draft.carry("train.precision", config.read_choice({"bf16_mixed": "bf16", "fp16_mixed": "fp16"}, "mixed_precision"))
     draft.carry_balancing_loss(config.read(NonNegativeFloat, "moe_aux_loss_coef"))
     patience = config.read(PositiveInt, "early_stopping_steps")
@@ -248,7 +255,7 @@ def _carry_images(draft: RecipeDraft, config: ForeignConfig) -> None:
     tower, projector = (config.read(bool, key) for key in keys[2:])
     draft.set("model.train_vision", tower.value is False or None, tower)
     tower.drop("plait doesn't train the tower unless model.train_vision is set")
-    if projector.value is not False and not any(key.startswith("model.lora") for key in draft.settings):
+    if projector.value is not False and not draft.has_lora:
         draft.set("model.freeze", [*draft.settings.get("model.freeze", ()), "projector"], projector)
     projector.drop("the projector trains, unless under LoRA")
     if str(config.written("template")).lower().startswith("qwen"):

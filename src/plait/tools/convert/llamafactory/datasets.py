@@ -1,6 +1,7 @@
 """Turns LlamaFactory's data sets, which its dataset_info.json describes, and its templates into a recipe's."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from plait.tools.convert.core import (
 from plait.tools.convert.parsing import quote, read_tree
 from plait.tools.convert.row_functions import add_system, llamafactory_row
 
-_INFO = "dataset_info.json"
+_INFO, _REMOTE = "dataset_info.json", "REMOTE:"
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 _ROLES = {
     "alpaca": "prompt query response history system tools images chosen rejected kto_tag",
@@ -109,7 +110,7 @@ def _open_info(draft: RecipeDraft, config: ForeignConfig, names: list[str]) -> F
     folder = config.with_defaults({"dataset_dir": "data"}).read(str, "dataset_dir")
     if folder.value == "ONLINE":
         path, entries = config.path, {name: {"hf_hub_url": name} for name in names}
-    elif names and (found := config.find(f"{folder.value}/{_INFO}")):
+    elif names and (found := _find_info(config, folder.value)):
         path, entries = found, read_tree(found)
     else:
         draft.notes += [f"{quote(folder.value)}/{_INFO}, which describes the data sets, was not found."] * bool(names)
@@ -121,6 +122,16 @@ def _open_info(draft: RecipeDraft, config: ForeignConfig, names: list[str]) -> F
     info = ForeignConfig.of(path, {name: entries[name] for name in names})
     draft.configs += [info] * (path != config.path)
     return info
+
+
+def _find_info(config: ForeignConfig, folder: str) -> Path | None:
+    if not folder.startswith(_REMOTE):
+        return config.find(f"{folder}/{_INFO}")
+    from huggingface_hub import hf_hub_download
+
+    with suppress(Exception):  # whatever keeps it away, a note says that it is missing
+        return Path(hf_hub_download(folder.removeprefix(_REMOTE), _INFO, repo_type="dataset"))
+    return None
 
 
 def _leave_data_open(draft: RecipeDraft, config: ForeignConfig, train: ConfigEntry) -> None:

@@ -154,7 +154,8 @@ def worker_count() -> int:
 
 def _init_worker(function: bytes, parent: int) -> None:
     global _function
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):  # they reach the parent too, which ends its workers
+    # They reach the parent too, which may still finish a step before it ends its workers.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     _function = pickle.loads(function)

@@ -6,7 +6,6 @@ starts a process, which takes over once it has caught up. If that is too slow, s
 
 import logging
 import pickle
-import signal
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -145,7 +144,6 @@ class _Reader:
             self._mix = Mix.at(self._config, start, self._tokenizers)
         if self._mix:
             return Packed.of(self._mix.draw(self._batch_size))
-        _outlive_stop_signal()
         if self.workers:
             sources, rates = self._config
             pool = Pool(partial(_tokenize, list(map(RowTokenizer, sources))), self.workers)
@@ -174,11 +172,5 @@ def _in_pool(pool: Pool, source: int, ahead: int, groups: Iterator[RowGroup]) ->
 
 
 def _tokenize(tokenizers: list[RowTokenizer], task: tuple[int, Any, int]) -> Tokens:
-    _outlive_stop_signal()
     source, rows, first = task
     return tokenizers[source](rows, first)
-
-
-def _outlive_stop_signal() -> None:
-    """A scheduler sends it to all of a job's processes, and the run then finishes its step."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)

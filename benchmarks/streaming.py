@@ -1,17 +1,19 @@
 """What `data.streaming` costs: the seconds and the memory up to the first step on two corpora, and a step's time.
 
-The model is tiny, so that it hides neither. It runs on one thread, which leaves the other cores free as a GPU would.
+The model is tiny, so that it hides neither. It runs on one thread. An ordinary and a streamed run take their steps at
+the same time, since a machine's speed drifts by more than streaming costs.
 """
 
 import argparse
 import json
 import os
-import shutil
 import sys
 import tempfile
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
@@ -47,17 +49,17 @@ def settings_for(folder: Path, corpus: Path, streaming: bool, shuffle: bool) -> 
     data = {"train": corpus, "streaming": str(streaming).lower(), "shuffle": str(shuffle).lower(), "max_length": 2048}
     train = {"batch_size": BATCH_SIZE, "steps": 10**6, "device": "cpu"}
     return [
-        *(f"model.name={folder / 'model'}", f"output.dir={folder / 'run'}", "output.loggers=[]"),
+        *(f"model.name={folder / 'model'}", "output.loggers=[]"),
         *(f"{name}.{key}={value}" for name, own in (("data", data), ("train", train)) for key, value in own.items()),
     ]
 
 
 def train(folder: Path, settings: list[str], steps: int) -> tuple[float, int, list[dict[str, float]]]:
     """Return the seconds until so many steps are done, the peak memory of all processes, and the steps' metrics."""
-    shutil.rmtree(folder / "run", ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(dir=folder))
     metrics, began, peak = folder / "run/metrics.jsonl", time.perf_counter(), 0
     with (folder / "log").open("w") as log:
-        command = [sys.executable, "-m", "plait", "train", *settings]
+        command = [sys.executable, "-m", "plait", "train", *settings, f"output.dir={folder / 'run'}"]
         process = psutil.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stderr=log)
     try:
         while not metrics.exists() or metrics.read_bytes().count(b"\n") < steps:
@@ -95,7 +97,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--starts", type=int, default=3, help="for each corpus; the median counts")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=2, help="of an ordinary and a streamed run")
+    parser.add_argument("--rounds", type=int, default=5, help="of an ordinary and a streamed run")
     options = parser.parse_args()
     # Not the system's temporary folder, which may lie in memory.
     with tempfile.TemporaryDirectory(prefix=".streaming-", dir=".") as name:
@@ -105,17 +107,15 @@ def main() -> None:
         save_model(folder / "model", seed)
 
         # The same rows in the same order. These runs also fill the probe's cache, before the starts are timed.
-        runs: dict[bool, list[list[dict[str, float]]]] = {False: [], True: []}
-        for index in range(2 * options.rounds):
-            streaming = index % 4 in (1, 2)
-            settings = settings_for(folder, seed, streaming, shuffle=False)
-            runs[streaming].append(train(folder, settings, WARMUP_STEPS + options.steps)[2][WARMUP_STEPS:])
-        ordinary, streamed = (min(fmean(line["seconds"] for line in run) for run in runs[own]) for own in runs)
-        rate = fmean(line["tokens"] for line in runs[False][0]) / ordinary
-        print(f"A step takes {1000 * ordinary:.1f} ms, which is {rate:,.0f} tokens a second.")
-        print(
-            f"Streamed, it takes {1000 * streamed:.1f} ms: {streamed / ordinary - 1:+.1%} (goal: under 5%).", flush=True
-        )
+        pair = [settings_for(folder, seed, streaming, shuffle=False) for streaming in (False, True)]
+        run, costs = partial(train, folder, steps=WARMUP_STEPS + options.steps), []
+        for _ in range(options.rounds):
+            with ThreadPoolExecutor(2) as threads:
+                runs = [lines[WARMUP_STEPS:] for _, _, lines in threads.map(run, pair)]
+            ordinary, streamed = (fmean(line["seconds"] for line in lines) for lines in runs)
+            costs.append(streamed / ordinary - 1)
+            print(f"A step takes {1000 * ordinary:.1f} ms, and streamed {1000 * streamed:.1f}: {costs[-1]:+.1%}.")
+        print(f"Streaming costs a step {median(costs):+.1%} (goal: under 5%).", flush=True)
 
         corpora = [write_corpus(folder / f"{size}.jsonl", seed, size) for size in options.megabytes]
         alone = seconds_to_read(settings_for(folder, corpora[-1], True, shuffle=True), 10 * options.steps)

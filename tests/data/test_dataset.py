@@ -327,7 +327,7 @@ def test_a_tokenizers_special_tokens_come_once_and_end_no_prompt(read, no_tokeni
 @pytest.mark.parametrize(
     ("word", "message"),
     [
-        ("data.eval=1.5", "less than 1"),
+        ("data.eval=1.5", "a share below 1"),
         ("data.train=[{path: a, wieght: 1}]", "`wieght` is wrong.*path, config, split"),
         ("data.train=[{path: a, weight: -1}]", "`weight` is wrong"),
         ("data.columns.question=q", "'question' is no part.*prompt, completion"),

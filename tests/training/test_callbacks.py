@@ -66,8 +66,8 @@ def test_callbacks_see_the_whole_run_in_the_callers_process(settings, ranks):
     assert [entry[2] for entry in diary.entries if entry[0] == "save"] == [f"step-{step}" for step in range(1, 5)]
     assert [entry for entry in diary.entries if entry[0] != "save"] == [
         ("start", 0, 4),
-        *[("step", 1), ("step", 2), ("step", 3), ("evaluate", 3, ["eval_loss"])],
-        *[("step", 4), ("evaluate", 4, ["eval_loss"]), ("end", 4, "finished", True)],
+        *[("step", 1), ("step", 2), ("step", 3), ("evaluate", 3, ["eval_loss", "eval_accuracy"])],
+        *[("step", 4), ("evaluate", 4, ["eval_loss", "eval_accuracy"]), ("end", 4, "finished", True)],
     ]
 
 

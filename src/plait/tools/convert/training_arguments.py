@@ -300,9 +300,10 @@ def _carry_evaluation(draft: RecipeDraft, config: ForeignConfig) -> None:
     switch, metric = config.read(bool, "load_best_model_at_end"), config.read(str, "metric_for_best_model")
     if switch.value and draft.settings.get("data.eval"):
         draft.set("output.best", "eval_" + (metric.value or "loss").removeprefix("eval_"), switch, metric)
+        if (greater := config.read(bool, "greater_is_better")).value is not None:
+            draft.set("output.best_mode", "max" if greater.value else "min", greater)
         draft.notes.append("The best model is kept in the run's best/, and the last one in model/.")
-    config.drop({"no best model is kept": "load_best_model_at_end metric_for_best_model"})
-    config.drop({"plait knows which way each metric improves": "greater_is_better"})
+    config.drop({"no best model is kept": "load_best_model_at_end metric_for_best_model greater_is_better"})
 
 
 def _steps(draft: RecipeDraft, entry: ConfigEntry) -> int | str | None:

@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The versions that the figures in docs/ were measured with.
 TORCH := torch==2.13.0
 OLDEST := torch==2.11.0 transformers==5.17.0
+AVX2 := ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2
+PEERS := --peers-python .venv-peers/bin/python
 
 # These need more than the project's own environment, and have targets of their own.
 HERE := not cluster and not cuda_build
@@ -18,7 +20,7 @@ WHICH_PYTHON := -c 'import sys; print(sys.base_prefix, sys.version)'
 # Each worker, fork server and started command would otherwise compile plait and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup warm-up demo test test-slow slow-unhurried slow-others test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census bench bench-gpu
+.PHONY: setup warm-up demo test test-slow slow-unhurried slow-others test-cluster test-gpu gpu-wheels test-cuda-build sweep soak lint test-oldest census races bench bench-gpu
 
 setup: .venv/ready
 ifneq ($(origin PYTHON),file)
@@ -82,10 +84,16 @@ test-oldest: .venv-oldest/ready
 census: setup
 	.venv/bin/python -m tests.census $(ARGS)
 
-bench: setup .venv-peers/ready
-	.venv/bin/python -m benchmarks.race --peers-python .venv-peers/bin/python $(ARGS)
-	.venv/bin/python -m benchmarks.images --peers-python .venv-peers/bin/python
-	.venv/bin/python -m benchmarks.grpo --peers-python .venv-peers/bin/python
+# A lead that comes only from wider instructions would reach neither other processors nor a GPU.
+races: setup .venv-peers/ready
+	$(AVX2) .venv/bin/python -m benchmarks.race $(PEERS) $(ARGS)
+	.venv/bin/python -m benchmarks.race $(PEERS) $(ARGS)
+
+bench: races
+	$(AVX2) .venv/bin/python -m benchmarks.images $(PEERS)
+	.venv/bin/python -m benchmarks.images $(PEERS)
+	$(AVX2) .venv/bin/python -m benchmarks.grpo $(PEERS)
+	.venv/bin/python -m benchmarks.grpo $(PEERS)
 	.venv/bin/python -m benchmarks.flatness
 	.venv/bin/python -m benchmarks.resident_memory
 	.venv/bin/python -m benchmarks.shares

@@ -8,12 +8,15 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.workloads import (
+    EOS,
     LEARNING_RATE,
     LONG_ROW_LENGTH,
     MIXTURE_VOCABULARY,
+    MODEL,
     RANKS,
     ROWS_PER_STEP,
     SHALLOW_VOCABULARY,
+    SMOLLM2,
     SMOLLM2_VOCABULARY,
     Row,
     distilgpt2,
@@ -23,6 +26,7 @@ from benchmarks.workloads import (
     fresh_mixture,
     full_rows,
     instruction_rows,
+    larger_smollm2,
     shallow_smollm2,
     smollm2,
     with_adapter,
@@ -60,20 +64,22 @@ class Race:
     allocator: str | None = KEEPS_PAGES
     """The peers'."""
     rows_per_step: int = ROWS_PER_STEP
-    tolerance: float = 0.02
-    """Of the losses. Contestants draw different masks for dropout."""
+    tolerance: float = 1e-4
+    """Of the losses."""
+    tokenizer: str | None = None
+    """The model whose tokenizer reads a file of real instructions, if the race takes one."""
     is_for_memory: bool = False
-    is_qlora: bool = False
-    """Whether the weights are frozen in nf4, under the adapter that `with_adapter` has saved."""
+    is_lora: bool = False
+    """Whether the weights are frozen, under the adapter that `with_adapter` has saved."""
     other_layouts: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Further entries of plait's."""
     reserves: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Other settings of the peers, which run only if `--peers` names them."""
     one_rank_threads: tuple[int, ...] = ()
     """plait also runs on a single rank, with each of these numbers of threads."""
-    rounds: int = 2
+    rounds: int = 3
     warm_up: int = 2
-    steps: int = 4
+    steps: int = 5
 
 
 def _peers(
@@ -91,14 +97,43 @@ def _peers(
     }
 
 
+def _transformers(**config: object) -> tuple[str, ...]:
+    return "distributed_config", f"--config={json.dumps(config)}"
+
+
+def _ep_with_tensor(dispatch: str, **config: object) -> tuple[str, ...]:
+    return *_transformers(ep_size=RANKS, ep_implementation=dispatch, tp_size=RANKS, **config), *_GROUPED
+
+
+def _headline_races(prefix: str, model: Callable[[Path], str], tokenizer: str, last_id: int) -> dict[str, Race]:
+    """Full rows, instruction rows, and LoRA on those."""
+
+    def peers(*best: str) -> dict[str, tuple[str, ...]]:
+        return _peers((_ONE,), best, best) | {
+            "Trainer, compiled": ("trainer", "--bucket-view", *best),
+            "transformers' FSDP": (*_transformers(fsdp_size=RANKS), *best),
+            "transformers' tensor": (*_transformers(tp_size=RANKS), *best),
+            "transformers' pipeline": _transformers(pp_size=RANKS),
+        }
+
+    padded, packed = (_FOUR, *_COMPILED), (_FOUR, "--padding-free", *_COMPILED)
+    rows, on_rows = partial(instruction_rows, last_id=last_id), peers(*packed)
+    adapting = {name: (*settings, "--lora") for name, settings in on_rows.items()}
+    return {
+        f"{prefix}full": Race(model, partial(full_rows, last_id=last_id), DATA, peers(*padded)),
+        f"{prefix}instructions": Race(model, rows, DATA, on_rows, tokenizer=tokenizer),
+        f"{prefix}lora": Race(partial(with_adapter, model), rows, DATA, adapting, tokenizer=tokenizer, is_lora=True),
+    }
+
+
 _ONE, _TWO, _FOUR = (f"--micro-batch={rows}" for rows in (1, 2, 4))
-_EAGER = "--attention=eager"  # with dropout, sdpa has no fused kernel on the CPU
+_DROPOUT_TOLERANCE = 0.02  # contestants draw different masks
 _COMPILED = ("--compile", "blocks", "loss")
 _LEANEST = (_ONE, "--recompute")
 _GROUPED = (_FOUR, "--padding-free", "--experts=grouped_mm")
 _TRAINER_FSDP = json.dumps({"fsdp": True, "fsdp_config": {"reshard_after_forward": False}})
-_QLORA = ("trainer", "--trl", "--bucket-view", "--qlora")
-_EP = ("expert_parallel", *_GROUPED)
+_QLORA = ("trainer", "--trl", "--bucket-view", "--lora", "--nf4")
+_EP = (*_transformers(ep_size=RANKS, ep_implementation="all_to_all", fsdp_size=RANKS), *_GROUPED)
 _FAST_ZERO = f"--zero={json.dumps(FAST_ZERO)}"
 _ULYSSES = ("deepspeed_ulysses", "--stage=1", _FAST_ZERO)
 _LONG_ROWS = Race(
@@ -107,7 +142,6 @@ _LONG_ROWS = Race(
     (f"layout.context={RANKS}",),
     {},
     rows_per_step=1,
-    tolerance=1e-4,
     one_rank_threads=(1,),
     rounds=1,
     warm_up=1,
@@ -116,11 +150,8 @@ _LONG_ROWS = Race(
 
 # The peers' settings are the best of those that docs/performance.md lists as tried.
 RACES = {
-    "full": Race(distilgpt2, full_rows, DATA, _peers((_ONE, _EAGER), (_ONE, _EAGER), (_FOUR, _EAGER, *_COMPILED))),
-    "no-dropout": Race(
-        distilgpt2_without_dropout, full_rows, DATA, _peers((_ONE,), (_ONE,), (_FOUR, *_COMPILED)), tolerance=1e-4
-    ),
-    "instructions": Race(distilgpt2, instruction_rows, DATA, _peers((_ONE, _EAGER), (_FOUR,), (_TWO, _EAGER))),
+    **_headline_races("", smollm2, SMOLLM2, SMOLLM2_VOCABULARY - 1),
+    **_headline_races("distilgpt2-", distilgpt2_without_dropout, MODEL, EOS),
     "hybrid": Race(
         fresh_hybrid,
         instruction_rows,
@@ -130,7 +161,7 @@ RACES = {
             "Trainer, two rows": ("trainer", "--bucket-view", _TWO),
             "Trainer, one row": ("trainer", "--bucket-view", _ONE),
         },
-        tolerance=1e-4,
+        tokenizer=MODEL,
     ),
     "mixture": Race(
         fresh_mixture,
@@ -141,34 +172,25 @@ RACES = {
             "Trainer, FSDP": ("trainer", f"--arguments={_TRAINER_FSDP}", *_GROUPED),
             "FSDP2": ("fsdp2", *_GROUPED),
             "EP, FSDP": _EP,
-            "EP, tensor": (*_EP, "--dense=tensor"),
+            "EP, tensor": _ep_with_tensor("all_to_all"),
         },
-        tolerance=1e-4,
         other_layouts={"expert=2": (*DATA, f"layout.expert={RANKS}")},
         reserves={
             "EP, FSDP, resharding": (*_EP, "--reshard"),
             "EP, FSDP, eager": (*_EP, "--experts=eager"),
             "EP, FSDP, two rows": (*_EP, _TWO),
             "EP, FSDP, compiled": (*_EP, *_COMPILED),
-            "EP, tensor, all-reduce": (*_EP, "--dense=tensor", "--dispatch=all_reduce"),
-            "EP alone": (*_EP, "--dense=copied"),
+            "EP, tensor, all-reduce": _ep_with_tensor("all_reduce"),
+            "EP alone": _ep_with_tensor("all_to_all", tp_plan={}),
         },
     ),
-    "smollm2": Race(
-        smollm2,
-        partial(full_rows, last_id=SMOLLM2_VOCABULARY - 1),
-        DATA,
-        _peers((_ONE,), (_ONE,), (_FOUR, *_COMPILED)),
-        tolerance=1e-4,
-    ),
     "qlora": Race(
-        with_adapter,
+        partial(with_adapter, larger_smollm2),
         partial(instruction_rows, last_id=SMOLLM2_VOCABULARY - 1),
-        DATA,
+        (*DATA, "model.quantize=nf4"),
         {"SFTTrainer": (*_QLORA, _FOUR), "SFTTrainer, recompute": (*_QLORA, _FOUR, "--recompute")},
-        tolerance=1e-4,
-        is_qlora=True,
-        other_layouts={"recompute": (*DATA, "layout.recompute=1")},
+        is_lora=True,
+        other_layouts={"recompute": (*DATA, "model.quantize=nf4", "layout.recompute=1")},
         reserves={
             "SFTTrainer, two rows": (*_QLORA, _TWO),
             "SFTTrainer, one row": (*_QLORA, _ONE),
@@ -183,10 +205,15 @@ RACES = {
         _peers(_LEANEST, _LEANEST, _LEANEST, LEAN_ZERO) | {"FSDP2": ("fsdp2", *_LEANEST, "--reshard")},
         RETURNS_PAGES,
         rows_per_step=4,
+        tolerance=_DROPOUT_TOLERANCE,
         is_for_memory=True,
     ),
     "tensor": Race(
-        fresh_llama, full_rows, (f"layout.tensor={RANKS}",), {"torch": ("torch_tensor", "--micro-batch=2")}, None
+        fresh_llama,
+        full_rows,
+        (f"layout.tensor={RANKS}",),
+        {"torch": ("torch_tensor", _TWO), "transformers": _transformers(tp_size=RANKS)},
+        None,
     ),
     "pipeline": Race(
         distilgpt2,
@@ -197,6 +224,7 @@ RACES = {
             "DeepSpeed, compiled": ("deepspeed_pipeline", "--micro-batch=1", "--first-stage=5", "--compile"),
         },
         None,
+        tolerance=_DROPOUT_TOLERANCE,
     ),
     # DeepSpeed takes only numbers of heads that its ranks divide.
     "long-rows": replace(
@@ -228,7 +256,7 @@ class Contestant:
 
 def line_up(race: Race, peers_python: str) -> list[Contestant]:
     layouts = {PLAIT: race.layout} | {f"{PLAIT}, {name}": layout for name, layout in race.other_layouts.items()}
-    own = [plait(layout, name, is_qlora=race.is_qlora) for name, layout in layouts.items()]
+    own = [plait(layout, name, is_lora=race.is_lora) for name, layout in layouts.items()]
     for threads in race.one_rank_threads:
         name = ONE_RANK if threads == 1 else f"{PLAIT}, {threads} threads"
         own.append(replace(plait((), name), ranks=1, threads=threads))
@@ -238,7 +266,7 @@ def line_up(race: Race, peers_python: str) -> list[Contestant]:
 
 
 def plait(
-    layout: tuple[str, ...], name: str = PLAIT, allocator: str | None = None, is_qlora: bool = False
+    layout: tuple[str, ...], name: str = PLAIT, allocator: str | None = None, is_lora: bool = False
 ) -> Contestant:
     def arguments(model: str, rows: Path, output: Path, rows_per_step: int) -> list[str]:
         settings = {
@@ -252,7 +280,7 @@ def plait(
             "optimizer.schedule": "constant",
             "output.dir": output,
         }
-        settings |= {"model.quantize": "nf4", "model.lora.adapter": f"{model}-adapter"} if is_qlora else {}
+        settings |= {"model.lora.adapter": f"{model}-adapter"} if is_lora else {}
         return ["-m", "plait", "train", *(f"{key}={value}" for key, value in settings.items()), *layout]
 
     return Contestant(name, sys.executable, arguments, allocator)

@@ -11,7 +11,7 @@ from benchmarks.contestants import PLAIT, RACES, Race, line_up
 from benchmarks.report import spread, table
 from benchmarks.runner import Run, run_once
 from benchmarks.utilisation import best_product_rate, model_flops
-from benchmarks.workloads import Row, in_groups, instruction_rows, rows_from_file
+from benchmarks.workloads import Row, in_groups, rows_from_file
 
 
 def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Namespace) -> str:
@@ -40,7 +40,7 @@ def hold(race: Race, model: str, steps: list[list[Row]], options: argparse.Names
         rates.append(best_product_rate())
         out = ranked_peers(results, race.is_for_memory)[options.finalists :]
         contestants = [each for each in contestants if each.name in results and each.name not in out]
-    flops = model_flops(model, [row for step in steps[race.warm_up :] for row in step], race.is_qlora)
+    flops = model_flops(model, [row for step in steps[race.warm_up :] for row in step], race.is_lora)
     best = f"fp32 products reach {spread([rate / 1e9 for rate in rates])} GFLOP/s; utilisation is of the highest"
     return "\n".join([table(results, flops, max(rates), race.tolerance), *failures, best])
 
@@ -61,15 +61,15 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--peers-python", required=True, help="a Python with requirements.txt installed")
     parser.add_argument("--races", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--peers", nargs="+", metavar="NAME", help="only these, such as Trainer ZeRO-1 FSDP2")
-    parser.add_argument("--rounds", type=int, help="runs of plait and of the finalists (default: 2, or 1 on long rows)")
+    parser.add_argument("--rounds", type=int, help="runs of plait and of the finalists (default: 3, or 1 on long rows)")
     parser.add_argument("--finalists", type=int, default=2, help="peers that go on after one round (default: 2)")
-    parser.add_argument("--steps", type=int, help="timed steps in a run (default: 4, or 2 on long rows)")
+    parser.add_argument("--steps", type=int, help="timed steps in a run (default: 5, or 2 on long rows)")
     parser.add_argument("--warm-up", type=int, help="untimed steps before them (default: 2, or 1 on long rows)")
     parser.add_argument(
         "--instructions",
         type=Path,
         metavar="FILE",
-        help="real rows for the instructions and hybrid races, as JSON Lines or a JSON list: prompt/completion, "
+        help="real rows for the instructions, lora and hybrid races, as JSON Lines or a JSON list: prompt/completion, "
         "question/answer, inputs/targets or Alpaca's instruction/input/output",
     )
     options = parser.parse_args()
@@ -88,8 +88,10 @@ def main() -> None:
     # All rows are made first, so that a bad file fails before minutes of racing.
     for name, race in races.items():
         count = (race.warm_up + race.steps) * race.rows_per_step
-        is_real = options.instructions and race.rows is instruction_rows
-        workloads[name] = rows_from_file(options.instructions, count) if is_real else race.rows(count)
+        if options.instructions and race.tokenizer:
+            workloads[name] = rows_from_file(options.instructions, count, race.tokenizer)
+        else:
+            workloads[name] = race.rows(count)
     for name, rows in workloads.items():
         race = races[name]
         timed = rows[race.warm_up * race.rows_per_step :]

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ Row = dict[str, Any]
 MODEL = "distilbert/distilgpt2"
 EOS = 50256  # also the vocabulary's last id
 SMOLLM2, SMOLLM2_VOCABULARY = "HuggingFaceTB/SmolLM2-135M", 49152
-QLORA_MODEL, QLORA_RANK = "HuggingFaceTB/SmolLM2-360M", 16
+QLORA_MODEL, LORA_RANK = "HuggingFaceTB/SmolLM2-360M", 16
 MIXTURE_VOCABULARY = SHALLOW_VOCABULARY = 4096
 ROW_LENGTH, LONG_ROW_LENGTH = 256, 8192
 ROWS_PER_STEP = 8
@@ -47,17 +48,21 @@ def smollm2(folder: Path) -> str:
     return SMOLLM2
 
 
-def with_adapter(folder: Path, name: str = QLORA_MODEL) -> str:
+def larger_smollm2(folder: Path) -> str:
+    return QLORA_MODEL
+
+
+def with_adapter(model: Callable[[Path], str], folder: Path) -> str:
     """The model in its files' dtype, and in MODEL-adapter a fresh LoRA, so that all contestants start from one."""
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    copy = folder / "base"
+    name, copy = model(folder), folder / "base"
     for part in (AutoModelForCausalLM.from_pretrained(name, dtype="auto"), AutoTokenizer.from_pretrained(name)):
         part.save_pretrained(copy)
     torch.manual_seed(0)
-    config = LoraConfig(r=QLORA_RANK, lora_alpha=2 * QLORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+    config = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     get_peft_model(AutoModelForCausalLM.from_pretrained(copy), config).save_pretrained(f"{copy}-adapter")
     return str(copy)
 
@@ -142,11 +147,11 @@ def instruction_rows(count: int, last_id: int = EOS) -> list[Row]:
     return rows
 
 
-def rows_from_file(path: Path, count: int) -> list[Row]:
+def rows_from_file(path: Path, count: int, model: str) -> list[Row]:
     """Tokenize the first `count` usable records of a JSON or JSON Lines file of instructions."""
     from transformers import AutoTokenizer  # slow to import, and only needed here
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     rows: list[Row] = []
     text = path.read_text(encoding="utf-8")
     records = json.loads(text) if path.suffix == ".json" else map(json.loads, filter(str.strip, text.split("\n")))
@@ -156,7 +161,7 @@ def rows_from_file(path: Path, count: int) -> list[Row]:
             raise SystemExit(f"{path}, record {number}: expected one of the field pairs {FIELD_PAIRS}")
         prompt = tokenizer.encode("".join(f"{record[name]}\n" for name in (fields[0], "input") if record.get(name)))
         if len(prompt) < ROW_LENGTH:
-            rows.append(_row(prompt, [*tokenizer.encode(record[fields[1]]), EOS]))
+            rows.append(_row(prompt, [*tokenizer.encode(record[fields[1]]), tokenizer.eos_token_id]))
         if len(rows) == count:
             return rows
     raise SystemExit(f"{path} has {len(rows)} usable rows, and the race needs {count}")

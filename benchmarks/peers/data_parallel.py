@@ -19,13 +19,14 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--compile", nargs="+", choices=["blocks", "loss"], default=[], help="with torch.compile")
     parser.add_argument("--experts", choices=["grouped_mm", "batched_mm", "eager"], help="a mixture's implementation")
     parser.add_argument("--padding-free", action="store_true", help="a micro-batch's rows as one, with position_ids")
-    parser.add_argument("--qlora", action="store_true", help="train MODEL-adapter on the weights in nf4")
+    parser.add_argument("--lora", action="store_true", help="train MODEL-adapter")
+    parser.add_argument("--nf4", action="store_true", help="hold the frozen weights in 4 bits")
     return parser
 
 
 def load_model(options: argparse.Namespace, steps: list[list[Row]], **settings: Any) -> Any:
     settings |= {"experts_implementation": options.experts} if options.experts else {}
-    if options.qlora:  # without double quantization, which would cost time
+    if options.nf4:  # without double quantization, which would cost time
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
         settings["quantization_config"] = nf4
     model = AutoModelForCausalLM.from_pretrained(
@@ -39,7 +40,7 @@ def load_model(options: argparse.Namespace, steps: list[list[Row]], **settings: 
         block.forward = torch.compile(block.forward, dynamic=is_ragged)
     if "loss" in options.compile:
         model.loss_function = torch.compile(model.loss_function, dynamic=is_ragged)
-    if options.qlora:
+    if options.lora:
         from peft import PeftModel  # here, so that the other races' memory doesn't include it
 
         model = PeftModel.from_pretrained(model, f"{options.model}-adapter", is_trainable=True)

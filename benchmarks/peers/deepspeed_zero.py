@@ -35,7 +35,7 @@ def main() -> None:
     metrics = Metrics(options.output, steps)
     for step in steps:
         total = 0.0
-        for micro_batch in own_micro_batches(step, options.micro_batch):
+        for micro_batch in own_micro_batches(step, options.micro_batch, options.padding_free):
             loss = engine(**micro_batch).loss
             engine.backward(loss, scale_wrt_gas=False)
             engine.step()

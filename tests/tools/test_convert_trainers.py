@@ -78,6 +78,10 @@ def assert_gives(conversion, expected):
         ),
         ("lora_r: 4", "model.lora=null"),
         (
+            "dataset_name: c/d; eval_strategy: steps; load_best_model_at_end: true; greater_is_better: true",
+            "output.best=eval_loss output.best_mode=max",
+        ),
+        (
             "dataset_name: c/d; dataset_text_field: body; eval_strategy: steps; load_best_model_at_end: true",
             "data.eval.0.split=test data.eval.0.columns.text=body train.eval_every=10 output.best=eval_loss",
         ),

@@ -100,7 +100,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def rank_pool():
     """Have the fork server import what the tests' ranks need, and end the pooled ranks with the session."""
-    from plait.distributed.launch import PRELOAD
+    from plait.distributed.fork_server import PRELOAD
     from tests.support import pool
 
     # The fork server starts with the first launch, in whatever directory that test has moved to.

@@ -7,7 +7,7 @@ from multiprocessing import get_context
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from plait.distributed.launch import PRELOAD
+from plait.distributed.fork_server import PRELOAD
 from plait.errors import first_line
 from plait.models.tiny import silence_transformers
 from plait.tools.check.verdict import Crash

@@ -20,6 +20,8 @@ MODULES = (
     "peft",
     "pytest",
     "plait.cli.app",
+    "plait.cli.display",
+    "plait.tools.check.api",
     "plait.tools.check.on_device.run",
     "plait.tools.planner.api",
     "plait.training.api",

@@ -1,4 +1,7 @@
-"""Defines the commands, and turns their errors into exit codes."""
+"""Defines the commands, and turns their errors into exit codes.
+
+Each command imports what it needs. `--help` needs none of it, and `main` runs the imports up here a second time.
+"""
 
 import json
 import os
@@ -6,30 +9,19 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from plait.cli.display import ProgressBar, console, format_scores, print_verdict, printable, set_up_logging, show
 from plait.config.hardware import GPUS, HERE
 from plait.cpu.allocator import reexec_with_malloc_tunables
+from plait.cpu.imports import keep_imports_frozen
 from plait.distributed import environment
-from plait.errors import INTERRUPTED, PlaitError, Refusal, format_traceback
-from plait.tools.check.api import start_check
-from plait.tools.check.config import CheckConfig
-from plait.tools.planner.request import PlanRequest
-from plait.training.api import (
-    start_evaluation,
-    start_generation,
-    start_preparation,
-    start_preview,
-    start_stream_check,
-    start_training,
-)
-from plait.training.recipes import read_recipe
-from plait.training.run.resume import read_trained_recipe
+from plait.errors import INTERRUPTED, PlaitError, Refusal, format_traceback, printable
+
+if TYPE_CHECKING:
+    from plait.config.recipe import Recipe
 
 app = typer.Typer(
     add_completion=False,
@@ -53,6 +45,8 @@ _ROWS_PREVIEWED = 5
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"plait {version('plait')}")
         raise typer.Exit
 
@@ -73,7 +67,10 @@ def train(arguments: Arguments = None) -> None:
     For example: plait train model.name=distilbert/distilgpt2 data.train=rows.jsonl layout.data=2
     """
     with _errors_as_exit_codes():
-        start_training(read_recipe(*_split_arguments(arguments)), [ProgressBar()], set_up_logging)
+        from plait.cli.display import ProgressBar, set_up_logging
+        from plait.training.api import start_training
+
+        start_training(_read_recipe(arguments), [ProgressBar()], set_up_logging)
 
 
 @app.command("eval", short_help="Measure the loss or reward on held-out rows.")
@@ -86,6 +83,10 @@ def evaluate(
     For example: plait eval runs/first data.eval=held_out.jsonl
     """
     with _errors_as_exit_codes():
+        from plait.cli.display import format_scores, set_up_logging
+        from plait.training.api import start_evaluation
+        from plait.training.run.resume import read_trained_recipe
+
         scores = start_evaluation(*read_trained_recipe(*_split_arguments(arguments)), set_up_logging)
     _print_on_rank0([json.dumps(scores) if as_json else format_scores(scores)])
 
@@ -110,6 +111,10 @@ def generate(
     For example: plait generate runs/first generate.max_new_tokens=40 --prompt "A plait has"
     """
     with _errors_as_exit_codes():
+        from plait.cli.display import set_up_logging
+        from plait.training.api import start_generation
+        from plait.training.run.resume import read_trained_recipe
+
         recipe, _ = read_trained_recipe(*_split_arguments(arguments))
         lines = start_generation(recipe, prompts or [], as_chat, set_up_logging, images or [])
     separator = "\n" if as_chat or images else ""
@@ -135,7 +140,9 @@ def preview(
     """
     count = _ROWS_PREVIEWED if count is None and not as_json else count
     with _errors_as_exit_codes():
-        recipe = read_recipe(*_split_arguments(arguments))
+        from plait.training.api import start_preparation, start_preview
+
+        recipe = _read_recipe(arguments)
         with redirect_stdout(sys.stderr):  # a transform may print
             if count and not reads_all:
                 rows, is_whole, tokenizer = start_preview(recipe, count)
@@ -157,7 +164,9 @@ def prepare(arguments: Arguments = None) -> None:
     For example: plait prepare recipe.yaml
     """
     with _errors_as_exit_codes():
-        if (recipe := read_recipe(*_split_arguments(arguments))).data.streaming:
+        from plait.training.api import start_preparation, start_stream_check
+
+        if (recipe := _read_recipe(arguments)).data.streaming:
             start_stream_check(recipe)
         else:
             start_preparation(recipe, is_strict=True)
@@ -199,7 +208,11 @@ def check(
     With --on-device it runs on the GPUs here, or on the job's ranks under torchrun, and says which fast paths are on.
     """
     with _errors_as_exit_codes():
-        verdict = start_check(CheckConfig.of(read_recipe(*_split_arguments(arguments)), keep_replacements, on_device))
+        from plait.cli.display import print_verdict
+        from plait.tools.check.api import start_check
+        from plait.tools.check.config import CheckConfig
+
+        verdict = start_check(CheckConfig.of(_read_recipe(arguments), keep_replacements, on_device))
         print_verdict(verdict, as_json)
     raise typer.Exit(0 if verdict.ok else 1)
 
@@ -228,9 +241,10 @@ def plan(
     For example: plait plan model.name=HuggingFaceTB/SmolLM2-135M train.batch_size=64 --ranks 8 --memory 24GiB
     """
     with _errors_as_exit_codes():
-        request = PlanRequest.of(
-            read_recipe(*_split_arguments(arguments)), ranks, memory, hardware, host_memory, image_tokens
-        )
+        from plait.cli.display import show
+        from plait.tools.planner.request import PlanRequest
+
+        request = PlanRequest.of(_read_recipe(arguments), ranks, memory, hardware, host_memory, image_tokens)
         from plait.cli.planning import as_data, as_lines, refusal_as_data
         from plait.tools.planner.api import run_planner
         from plait.tools.planner.search import NothingFits
@@ -309,6 +323,7 @@ def convert(
     For example: plait convert sft.yaml --ranks 8 > recipe.yaml
     """
     with _errors_as_exit_codes():
+        from plait.cli.display import show
         from plait.tools.convert.conversion import convert
 
         conversion = convert(config.expanduser(), ranks, objective)
@@ -324,6 +339,12 @@ def _print_on_rank0(lines: list[str]) -> None:
         print("\n".join(lines).rstrip("\n"))
 
 
+def _read_recipe(arguments: list[str] | None) -> "Recipe":
+    from plait.training.recipes import read_recipe
+
+    return read_recipe(*_split_arguments(arguments))
+
+
 def _split_arguments(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
     if arguments and ("=" not in arguments[0] or os.path.exists(arguments[0])):  # noqa: PTH110
         return Path(arguments[0]), arguments[1:]
@@ -332,6 +353,8 @@ def _split_arguments(arguments: list[str] | None) -> tuple[Path | None, list[str
 
 @contextmanager
 def _errors_as_exit_codes() -> Iterator[None]:
+    from plait.cli.display import console, set_up_logging, show
+
     set_up_logging()
     try:
         yield
@@ -368,6 +391,7 @@ def _should_show_error() -> bool:
 
 def main() -> None:
     reexec_with_malloc_tunables()
+    keep_imports_frozen()
     try:
         app(prog_name="plait")
     except SystemExit as end:

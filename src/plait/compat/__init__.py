@@ -258,6 +258,15 @@ def without_timm() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_bitsandbytes_in_peft() -> Iterator[None]:
+    """For a model that has none of its layers. peft would import it to look for them, which takes over a second."""
+    from peft.tuners.lora import model
+
+    with mock.patch.multiple(model, create=True, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False):
+        yield
+
+
 def set_attention(model: nn.Module, name: str, only: Callable[[str], bool] = lambda path: True) -> None:
     """Set `attn_implementation` without asking whether the model supports it, which the probe finds out."""
     for config in _configs(model, only):

@@ -1,9 +1,22 @@
 """Importing torch and transformers without the garbage collector, which would take a seventh of that time."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_stays_frozen = False
+
+
+def keep_imports_frozen() -> None:
+    """Hide what `paused_gc` imports from all later collections, of which a full one would take up to a second.
+
+    Only for a process of plait's own, since a program's objects would be frozen too, and their cycles never freed.
+    """
+    global _stays_frozen
+    _stays_frozen = True
+    atexit.register(gc.unfreeze)  # or Triton's bindings report all that is frozen as leaked
 
 
 @contextmanager
@@ -12,7 +25,8 @@ def paused_gc(module: str) -> Iterator[None]:
 
     Nothing is done if `module`, which the block imports, is there already. Counting frozen objects takes long.
     """
-    if module in sys.modules or not gc.isenabled() or gc.get_freeze_count():  # the program may manage the collector
+    # The program may manage the collector.
+    if module in sys.modules or not gc.isenabled() or (not _stays_frozen and gc.get_freeze_count()):
         yield
         return
     gc.disable()
@@ -20,5 +34,6 @@ def paused_gc(module: str) -> Iterator[None]:
         yield
     finally:
         gc.freeze()
-        gc.unfreeze()
+        if not _stays_frozen:
+            gc.unfreeze()
         gc.enable()

@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from numbers import Real
@@ -21,9 +20,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from plait.cpu.allocator import malloc_tunables
 from plait.cpu.kernel_caches import limit_kernel_caches
-from plait.distributed import background, environment, job, shutdown
+from plait.distributed import background, environment, fork_server, job, shutdown
 from plait.distributed.caller import CallbackRequest, LauncherCallback
 from plait.distributed.sync import picklable_error, run_on_rank0
 from plait.distributed.watchdog import HANG_TIMEOUT
@@ -31,8 +29,6 @@ from plait.errors import PlaitError, RankLost, Refusal
 
 T = TypeVar("T")
 
-# Ranks fork from a server that has imported these once, which starts eight ranks in a second, not in thirty.
-PRELOAD = ["plait.training.preload"]
 _GRACE_SECONDS = 0.2
 _UNKNOWN_EXIT_CODE = 255
 """Ranks show this code once the fork server has gone, as after a signal to the whole job, though they live on."""
@@ -89,16 +85,7 @@ class _LaunchConfig:
 
 @contextmanager
 def _start_ranks(config: _LaunchConfig) -> Iterator[dict[Connection, BaseProcess]]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOAD)
-    try:
-        with malloc_tunables():
-            forkserver.ensure_running()
-    except OSError as error:
-        raise Refusal(
-            f"Ranks can't be started through a socket in {tempfile.gettempdir()}: {error}. "
-            "Set TMPDIR to a local folder with a short path, such as /tmp."
-        ) from error
+    context = fork_server.start()
     main = vars(sys.modules["__main__"])
     if main.get("__file__") == "<stdin>":
         del main["__file__"]  # the ranks would try to run it as a file

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from plait import seeds
+from plait import compat, seeds
 from plait.config.lora import ALL_LINEAR, PEFT_DEFAULT, Lora
 from plait.errors import Refusal, first_line, list_some, nearest
 from plait.models import linear
@@ -89,16 +89,18 @@ class Adapters:
         own.modules_to_save, own.trainable_token_indices, own.init_lora_weights = None, None, True
         own.lora_dropout = 0.0  # which peft refuses on experts
         own.use_dora = False  # whose first values peft would compute from the weights
-        with warnings.catch_warnings(action="ignore"):  # that it has set fan_in_fan_out
+        # peft warns that it has set fan_in_fan_out.
+        with warnings.catch_warnings(action="ignore"), compat.without_bitsandbytes_in_peft():
             inject_adapter_in_model(own, adapted, low_cpu_mem_usage=True)
         adaptable, layers, parameters = expert_spellings(model) | router_spellings(model), {}, {}
+        head = head_name(model)
         for name, layer in adapted.named_modules():
             if isinstance(layer, lora.ParamWrapper):  # which peft makes even inside `modules_to_save`
                 name = f"{name.replace('.base_layer', '')}.{layer.parameter_name}"
                 parameters[name], is_plain = layer, name in adaptable and not config.use_dora
             elif isinstance(layer, lora.LoraLayer) and not enclosing(name, config.modules_to_save or ()):
                 layers[name] = layer
-                is_plain = type(layer) is lora.Linear and not layer.lora_variant and name != head_name(model)
+                is_plain = type(layer) is lora.Linear and not layer.lora_variant and name != head
             else:
                 continue
             if not is_plain:
@@ -222,7 +224,8 @@ def _towers_pattern(model: Any, adapted: Collection[str]) -> str | None:
 
 
 def _init_lora_weights(layer: Any, seed: int, name: str) -> list[torch.Tensor]:
-    own = copy.deepcopy(layer)
+    shared = {id(each): each for each in layer.children() if each not in (layer.lora_A, layer.lora_B)}
+    own = copy.deepcopy(layer, shared)
     matrices = [each["default"].to_empty(device="cpu").float() for each in (own.lora_A, own.lora_B)]
     with seeds.keyed(seed, "lora", name):
         own.reset_lora_parameters("default", init_lora_weights=True)

@@ -3,15 +3,17 @@
 import copy
 import json
 import os
+import pickle
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from plait.errors import Refusal, did_you_mean, first_line
-from plait.models.hub import fetch, fetch_optional, has_file
+from plait.models.hub import fetch, fetch_optional, has_file, is_commit
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
@@ -23,6 +25,9 @@ PROCESSOR_FILES = (
 """What transformers reads for a multimodal model, beside its config, weights and tokenizer."""
 _SHARED_SETTINGS = "tie_word_embeddings|vocab_size|(bos|eos|pad)_token_id"
 _PER_LAYER_VOCABULARY = "vocab_size_per_layer_input"
+
+_pickled_tokenizers: dict[tuple[str, str | None, bool], bytes] = {}
+"""Those of hub commits, which never change. transformers would ask the hub several times for each further copy."""
 
 
 def open_config(name: str, revision: str | None, trust_remote_code: bool, overrides: Mapping[str, Any]) -> Any:
@@ -146,6 +151,8 @@ def fetch_processor(name: str, revision: str | None) -> dict[str, bytes]:
 
 def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
     """Load the model's tokenizer. Return `None` if it has no files, where transformers would make an empty one."""
+    if pickled := _pickled_tokenizers.get(key := (name, revision, trust_remote_code)):
+        return pickle.loads(pickled)
     if not has_tokenizer(name, revision):
         return None
     fetch_tokenizer(name, revision)
@@ -155,7 +162,15 @@ def open_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
             tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]  # only its processor has one
     except Exception as error:
         raise Refusal(f"The tokenizer of model.name={name} can't be opened: {first_line(error)}") from error
+    if is_commit(revision) and not Path(name).exists():
+        with suppress(Exception):  # a tokenizer with code of its own may not pickle
+            _pickled_tokenizers[key] = pickle.dumps(tokenizer)
     return tokenizer
+
+
+def is_tokenizer_in_memory(name: str, revision: str | None, trust_remote_code: bool) -> bool:
+    """Return whether `open_tokenizer` needs neither the hub nor its cache any more."""
+    return (name, revision, trust_remote_code) in _pickled_tokenizers
 
 
 def tokenizer_of_adapter(adapter: str | None, trust_remote_code: bool) -> Any | None:

@@ -17,7 +17,7 @@ from plait.errors import Refusal, first_line
 from plait.models.adapters import Adapters
 from plait.models.built import check_built
 from plait.models.classifier import SCORE_WEIGHT
-from plait.models.config import fetch_processor, fetch_tokenizer
+from plait.models.config import fetch_processor, fetch_tokenizer, is_tokenizer_in_memory
 from plait.models.experts import find_experts
 from plait.models.files import StoredTensor, release_files
 from plait.models.hub import is_commit
@@ -107,7 +107,10 @@ class WeightLoader:
         whole = origin.build_on_meta(dtype)  # buffers that it computes get the dtype that it gives them at this one
         if is_wrapper(whole):
             self.processor_files = fetch_processor(origin.name, origin.revision)
-        if is_commit(origin.revision):  # the hub may be out of reach by the first save
+        # The hub may be out of reach by the first save.
+        if is_commit(origin.revision) and not is_tokenizer_in_memory(
+            origin.name, origin.revision, origin.trust_remote_code
+        ):
             fetch_tokenizer(origin.name, origin.revision)
             _ = self.own_tokenizer
         return whole

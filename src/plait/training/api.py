@@ -14,7 +14,7 @@ from plait.config.validation import refuse_idle_settings
 from plait.config.values import parse_duration
 from plait.cpu.imports import paused_gc
 from plait.data.images.pictures import ImageRef
-from plait.distributed import environment
+from plait.distributed import environment, fork_server
 from plait.distributed.interrupts import Stopped
 from plait.errors import Refusal, first_line
 from plait.training.best_metric import check_best
@@ -153,8 +153,9 @@ def start_preview(recipe: Recipe, count: int) -> "tuple[Dataset, bool, Any]":
 def _with_inputs(recipe: Recipe, is_strict: bool, read: "Callable[[Inputs, Reading], T]") -> T:
     def open_and_read(recipe: Recipe) -> T:
         _check_sources(recipe)
-        from plait.distributed import job
-        from plait.training.streamed_inputs import inputs_for
+        with paused_gc("plait.training.streamed_inputs"):
+            from plait.distributed import job
+            from plait.training.streamed_inputs import inputs_for
 
         job.join("cpu")
         return read(inputs_for(recipe, is_strict, reads_images), ObjectiveFactory(recipe).reading)
@@ -224,7 +225,9 @@ def _run_on_rank0(work: Callable[[], None], recipe: Recipe, init_process: InitPr
 def _run_on_ranks(function: Callable[..., T], recipe: Recipe, init_process: InitProcess, *args: Any) -> T:
     """Calls `function(recipe, *args)` on each rank: in this process if it is one, and else in new ones."""
     if not _may_be_a_rank():
-        environment.check_local_ranks(recipe.layout.as_layout().ranks)  # as `launch` would, seconds later
+        environment.check_local_ranks(least := recipe.layout.as_layout().ranks)  # as `launch` would, seconds later
+        if least > 1:
+            fork_server.start()
     # torch loads only now, so that all refusals above come at once.
     with paused_gc("plait.distributed.launch"):
         from plait.distributed import job

@@ -11,6 +11,7 @@ from plait.config.layout import Layout
 from plait.config.quantization import Quantize
 from plait.config.recipe import TrainSection
 from plait.config.values import parse_duration
+from plait.cpu.imports import paused_gc
 from plait.errors import RankLost, Refusal
 from plait.tools.check.config import CheckConfig, shrink_layout
 from plait.tools.check.verdict import Crash, Verdict
@@ -67,7 +68,8 @@ def check(
 
 def start_check(config: CheckConfig) -> Verdict:
     # torch loads only now, so that a recipe's refusals come at once.
-    from plait.distributed import job
+    with paused_gc("plait.distributed.job"):
+        from plait.distributed import job
 
     wanted = job.fit_layout_to_job(config.layout, config.device)
     if config.is_on_device:

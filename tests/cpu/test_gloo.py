@@ -29,12 +29,12 @@ FP64 = {"precision": "fp64", "device": "cpu"}
 
 def measure_directly(model, layout, precision):
     with (
-        patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", 1),
-        patch.object(gloo, "_start_all_gather", wraps=gloo._start_all_gather) as gather,
-        patch.object(gloo, "_reduce_scatter_unbuffered", wraps=gloo._reduce_scatter_unbuffered) as reduce,
+        patch.object(gloo, "MIN_UNBUFFERED_NUMEL", 1),
+        patch.object(gloo.LargeUnits, "_start", autospec=True, side_effect=gloo.LargeUnits._start) as start,
+        patch.object(gloo.ReduceScatter, "__call__", side_effect=AssertionError),
     ):
         measured = measure_engine(model, layout, ragged(), precision=precision, device="cpu")
-    assert gather.called and reduce.called
+    assert start.called
     return measured
 
 
@@ -52,7 +52,7 @@ def test_blocks_that_are_gathered_beside_compute_give_the_reference_weights_and_
     layouts = [Layout(data=3, zero=3, recompute=0.5), Layout(data=3, zero=1), Layout(data=3, offload="parameters")]
 
     def train(layout):
-        with patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", 1), patch.object(gloo, "can_overlap", lambda: True):
+        with patch.object(gloo, "MIN_UNBUFFERED_NUMEL", 1), patch.object(gloo, "can_overlap", lambda: True):
             engine = plait.Engine(model, layout=replace(layout, micro_batch_tokens=16), optimizer=adamw, **FP64)
         (first, second, *_), ahead = map(engine._model.modules.get, engine._model.partition.layers), []
         first.mlp.register_forward_pre_hook(lambda *_: ahead.append(fsdp.is_gathered(second)))
@@ -83,7 +83,7 @@ def test_bf16_gives_the_same_bits_under_a_torch_that_the_patches_do_not_fit():
     model, layout = tiny("gpt2"), Layout(data=2, zero=2, micro_batch_tokens=16)
 
     def both():
-        with patch.multiple(gloo, _MIN_UNBUFFERED_NUMEL=1, _patches_fit_torch=lambda: False):
+        with patch.multiple(gloo, MIN_UNBUFFERED_NUMEL=1, _patches_fit_torch=lambda: False):
             buffered = measure_engine(model, layout, ragged(), precision="bf16", device="cpu")
         return buffered.gradients, measure_directly(model, layout, "bf16").gradients
 

@@ -51,11 +51,11 @@ LAYOUTS = {
 }
 
 
-def poisoned(ranks, function, fewest_direct=gloo._MIN_UNBUFFERED_NUMEL):
+def poisoned(ranks, function, fewest_direct=gloo.MIN_UNBUFFERED_NUMEL):
     def run():
         with (
             mock.patch.object(cpu_offload, "free_storage", lambda buffer: buffer.fill_(nan)),
-            mock.patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", fewest_direct),
+            mock.patch.object(gloo, "MIN_UNBUFFERED_NUMEL", fewest_direct),
         ):
             return function()
 
@@ -115,7 +115,7 @@ def test_lora_and_idle_experts(mode, tmp_path):
 
 
 def blocks_on_the_device():
-    with mock.patch.object(gloo, "_MIN_UNBUFFERED_NUMEL", 1):
+    with mock.patch.object(gloo, "MIN_UNBUFFERED_NUMEL", 1):
         layout = Layout(offload="parameters", recompute=1)
         engine = plait.Engine(tiny(n_layer=6), layout=layout, optimizer=adamw, **FP64)
     blocks, seen = [unit for name, unit in units_on_host(engine).items() if name], []

@@ -114,7 +114,7 @@ def target_lost_at_a_cut(plan):
 
 def gradients_averaged_over_context_ranks(plan):
     stock = fsdp._set_collectives
-    plant(fsdp, "_set_collectives", lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0)))
+    plant(fsdp, "_set_collectives", lambda unit, on_cpu: (stock(unit, on_cpu), unit.set_gradient_divide_factor(2.0)))
 
 
 def gradients_doubled(plan):

@@ -108,7 +108,7 @@ def lost_tie(plan):
 
 def gradients_averaged_over_ranks(plan):
     stock = fsdp._set_collectives
-    plant(fsdp, "_set_collectives", lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0)))
+    plant(fsdp, "_set_collectives", lambda unit, on_cpu: (stock(unit, on_cpu), unit.set_gradient_divide_factor(2.0)))
 
 
 def gradient_lost_between_stages(plan):

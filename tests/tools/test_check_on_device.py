@@ -37,7 +37,7 @@ def hang(plan):
 
 def average(plan):
     stock = fsdp._set_collectives
-    fsdp._set_collectives = lambda unit, device: (stock(unit, device), unit.set_gradient_divide_factor(2.0))
+    fsdp._set_collectives = lambda unit, on_cpu: (stock(unit, on_cpu), unit.set_gradient_divide_factor(2.0))
 """
 
 

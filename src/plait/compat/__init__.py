@@ -34,7 +34,7 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 
 
 # A step calls these often, so they are bound once, and have no wrapper.
-foreach_mul_ = torch._foreach_mul_
+foreach_mul_, foreach_norm = torch._foreach_mul_, torch._foreach_norm
 step_pre_hooks = attrgetter("_optimizer_step_pre_hooks")
 global_step_pre_hooks = _global_optimizer_pre_hooks
 is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view

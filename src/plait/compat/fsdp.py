@@ -56,21 +56,27 @@ def skip_reduction(unit: FSDPModule) -> None:
 
     def hand_over_first(*unused: Any) -> None:
         for managed in group.fsdp_params if group.reduce_grads else ():
-            _hand_over_gradient(managed)
+            if (gradient := take_gradient(managed)) is not None:
+                add_gradient(managed, gradient)
         post_backward()
 
     group.post_backward = hand_over_first
 
 
 @torch.no_grad()
-def _hand_over_gradient(managed: Any) -> None:
+def take_gradient(managed: Any) -> torch.Tensor | None:
+    """Take the gathered parameter's gradient from an `FSDPParam`, so that FSDP has none to reduce."""
     managed.accumulate_unsharded_grad_if_needed()
-    gathered, master = managed.unsharded_param, managed.sharded_param
+    gathered = managed.unsharded_param
     gradient = gathered.grad if managed.unsharded_accumulated_grad is None else managed.unsharded_accumulated_grad
     gathered.grad = managed.unsharded_accumulated_grad = None
-    if gradient is None:
-        return
-    if master.grad is None:
+    return gradient
+
+
+@torch.no_grad()
+def add_gradient(managed: Any, gradient: torch.Tensor) -> None:
+    """Add to the gradient of an `FSDPParam`'s master shard."""
+    if (master := managed.sharded_param).grad is None:
         master.grad = managed.to_sharded_dtensor(gradient.to(master.dtype).contiguous())
     else:
         master.grad._local_tensor.add_(gradient)
@@ -176,6 +182,21 @@ class ManagedParam:
         """Store the shard in `padded`, and all-gather from there."""
         relocate(self.parameter, padded)
         self.gather_from(padded)
+
+    def keep_in_gathered(self) -> list[torch.Tensor]:
+        """Make a shard that has no values yet a part of the gathered parameter, which then is never freed.
+
+        Returns the other ranks' parts. A shard of another dimension than the first stays as it is.
+        """
+        managed, mesh = self._managed, self._managed.mesh_info
+        if managed.fsdp_placement.dim:
+            return []
+        local, rank = self.parameter._local_tensor, mesh.shard_mesh_rank
+        whole = local.new_empty((mesh.shard_mesh_size, *self.padded_shape))
+        whole[rank, len(local) :] = 0
+        self.keep_in(whole[rank])
+        managed.all_gather_outputs, managed.free_unsharded_param = [whole.data.view(-1)], lambda: None
+        return [whole[:rank], whole[rank + 1 :]]
 
     def gather_from(self, padded: torch.Tensor) -> None:
         """All-gather from `padded`, a copy of the shard."""

@@ -5,6 +5,7 @@ reads the settings only as a program starts, so they reach the processes that pl
 """
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -48,6 +49,14 @@ def release_large_blocks() -> None:
         libc.mallopt(_M_MMAP_MAX, 2**16)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGE)
         libc.malloc_trim(0)
+
+
+def discard_pages(address: int, size: int) -> None:
+    """Return the pages inside an allocation to the kernel. They read as zeros afterwards, and come back when used."""
+    skipped = -address % mmap.PAGESIZE
+    if sys.platform == "linux" and (pages := (size - skipped) // mmap.PAGESIZE) > 0:
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(pages * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
 
 
 def reexec_with_malloc_tunables() -> None:

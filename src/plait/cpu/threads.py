@@ -26,6 +26,18 @@ def pin_threads(local_rank: int, local_ranks: int) -> None:
                 os.sched_setaffinity(thread.id, [number for core in cores[first : first + threads] for number in core])
 
 
+def keep_gloo_from_preempting() -> None:
+    """Have gloo's threads wait their turn, if this rank computes on one core.
+
+    One that interrupts the rank in the middle of a send spins on the rank's lock for the rest of its time slice.
+    """
+    if torch.get_num_threads() == 1:
+        for thread in Path("/proc/self/task").glob("*"):
+            with suppress(OSError):
+                if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
 def share_with_own_core(local_ranks: int) -> float:
     """Return the share of the ranks' threads that can run at once, if each rank has as many as this one."""
     threads = torch.get_num_threads()

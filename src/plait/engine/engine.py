@@ -160,6 +160,7 @@ class Engine:
             activations.pool.reserved = partial(_host_state_to_come, self._model.data_parallel.offload, self.optimizer)
         if self.device.type == "cpu":
             threads.pin_threads(job.local_rank(), job.local_ranks())
+            threads.keep_gloo_from_preempting()
         elif optimizer is not None and self.layout.offload != "none":
             threads.use_share_of_cores(job.local_ranks())
         self._export_metadata = cache(partial(_export_metadata, source, merge_reason, biases))

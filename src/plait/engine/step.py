@@ -356,6 +356,7 @@ class ScheduleRunner:
                 torch.autograd.backward(list(grad_outputs), list(grad_outputs.values()))
             else:
                 model.data_parallel.reduce_deferred_grads(units, is_last_micro_batch)  # others may have had a loss
+            model.data_parallel.after_backward()
 
         if store is None:
             backward(layers)
@@ -376,6 +377,7 @@ class ScheduleRunner:
                 each.weight.backward(each.gradient())
             is_last_micro_batch = action.micro_batch == self._split.num_micro_batches - 1
             self._model.data_parallel.reduce_deferred_grads([layer], is_last_micro_batch)
+        self._model.data_parallel.after_backward()
 
     def _receive(self, action: Action, source_stage: int) -> FlatTree:
         return self._p2p.receive(source_stage % self._p2p.size, _message_id(action))

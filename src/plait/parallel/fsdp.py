@@ -5,6 +5,8 @@
 | 1 | once a step | after the last micro-batch |
 | 2 | once a step | after every micro-batch |
 | 3 | for each use of a block | after every micro-batch |
+
+Below stage 3, a CPU rank that computes in master precision holds its shards inside the gathered parameters.
 """
 
 from collections import Counter
@@ -23,7 +25,7 @@ from torch.distributed.tensor import Shard
 from plait import compat
 from plait.compat import fsdp
 from plait.config.layout import Layout
-from plait.cpu import gloo
+from plait.cpu import allocator, gloo
 from plait.distributed.comm import alias
 from plait.distributed.mesh import FSDPAxes, Mesh
 from plait.kernels.fp64 import at_least_fp32
@@ -75,6 +77,10 @@ class DataParallel:
         self._reduced: set[nn.Module] = set()
         """The blocks that have had their last backward pass of this step."""
         self._computes_with_masters = dtype == at_least_fp32(dtype) and not self._is_offloaded
+        self._keeps_gathered = mesh.device.type == "cpu" and self._computes_with_masters and layout.zero < 3
+        self._others_shards: list[torch.Tensor] = []
+        overlaps = self._keeps_gathered or (gloo.can_overlap() and not self._is_offloaded)
+        self._large_units = gloo.LargeUnits(overlaps, shards_last=self._keeps_gathered)
         if not self._needs_fsdp(mesh.fsdp_axes):
             return
         uncast = {spec.path for spec in table.values() if spec.name in in_fp32 and dtype.itemsize < 4}
@@ -152,13 +158,16 @@ class DataParallel:
                 shard_placement_fn=lambda parameter: Shard(dims[parameter]),
                 ignored_params=ignored,
             )
-            _set_collectives(unit, self._mesh.device)
+            _set_collectives(unit, self._large_units if self._mesh.device.type == "cpu" else None)
             if self._mesh.shape.size_of(axes.reduced) == 1 and not self._is_offloaded:
                 fsdp.skip_reduction(unit)
             # FSDP leaves a parameter without a gradient out of the reduction, which misaligns the ranks.
             fsdp.before_reduction(unit, _give_zero_gradient)
         in_order = [module for module in self._root.modules() if module in self._block_of]
         _set_prefetch(in_order, self._block_of, self._mesh)
+        if self._keeps_gathered and self._mesh.shape.pipeline == 1:
+            # These take no memory, so all start at once, and no rank waits for another in forward.
+            self._units[""].set_modules_to_forward_prefetch(self._large_units.gathered_in_place)
 
     def on_allocated(self, meta: torch.Tensor) -> None:
         """Note that a tensor on the meta device has just been replaced by one with storage."""
@@ -167,6 +176,13 @@ class DataParallel:
             managed.follow_module()
             if self.offload:
                 self.offload.take_over(name, managed)
+            elif self._keeps_gathered and managed.parameter.requires_grad:
+                self._others_shards += managed.keep_in_gathered()
+
+    def release_others_shards(self) -> None:
+        """Between calls, give back the memory of other ranks' shards, which the next call gathers again anyway."""
+        for shards in self._others_shards:
+            allocator.discard_pages(shards.data_ptr(), shards.nbytes)
 
     def on_first_unshard(self, paths: list[str], visit: Callable[[str, torch.Tensor], None]) -> None:
         """For each parameter's path, call `visit` once with the tensor that forward computes with."""
@@ -195,6 +211,10 @@ class DataParallel:
             unit.set_reshard_after_backward(finishes or (self.reshards_blocks and name != ""), recurse=False)
         if is_last:
             self._reduced.update(modules)
+
+    def after_backward(self) -> None:
+        """Finish the reductions that have run beside the pass, so that the next one doesn't hold their buffers."""
+        self._large_units.finish_reductions()
 
     def reduce_deferred_grads(self, modules: Collection[nn.Module], is_last: bool) -> None:
         """Reduce gradients that came with no backward pass through the units. The arguments are `before_backward`'s."""
@@ -233,6 +253,7 @@ class DataParallel:
 
     def reset_after_error(self) -> None:
         """After an exception in the middle of a pass, put the master shards back into the modules."""
+        self._large_units.abandon()
         for unit in self._units.values():
             fsdp.reset_pass(unit)
         self.finish(with_gradients=False)
@@ -246,6 +267,7 @@ class DataParallel:
             fsdp.end_gathering(unit)
             unit.reshard()
             fsdp.forget_forward_passes(unit)
+        self._large_units.finish()
         if self.offload:
             self.offload.finish(with_gradients)
         if with_gradients:
@@ -345,11 +367,11 @@ def _make_inputs_writable(_: nn.Module, args: Any) -> Any:
     )
 
 
-def _set_collectives(unit: Any, device: torch.device) -> None:
+def _set_collectives(unit: Any, on_cpu: gloo.LargeUnits | None) -> None:
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
-    if device.type == "cpu":
-        gloo.install_fsdp_collectives(unit)
+    if on_cpu:
+        gloo.install_fsdp_collectives(unit, on_cpu)
 
 
 def _set_prefetch(units: list[Any], block_of: Mapping[nn.Module, nn.Module], mesh: Mesh) -> None:

@@ -89,9 +89,15 @@ class ModelWithLoss(nn.Module):
         """What the model's casts to fp32 become. Those in a user's own layers stay as they are."""
         self.has_dropout = True
         self.routers: Routers | None = None
+        self._has_set_mode = False
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(mode and self.has_dropout)
+        """Every call of the engine sets the mode, so the modules are visited only when it changes."""
+        mode = mode and self.has_dropout
+        if not (self._has_set_mode and mode == self.training):
+            super().train(mode)
+            self._has_set_mode = True
+        return self
 
     def forward(self, context: MicroBatchContext) -> torch.Tensor:
         """Run one stage, and return the scalar that backward starts from: the loss, or a zero before the last stage."""
@@ -268,8 +274,8 @@ class CausalLMWithLoss(ModelWithLoss):
         return LMHead(logits, trained, projection, vocabulary, has_padding=self.tp_state.activations.batch_multiple > 1)
 
     def _trained_outside(self, backbone: str) -> list[nn.Parameter]:
-        named, prefix = self.model.named_parameters(remove_duplicate=False), f"{backbone}."
-        return list({own: None for name, own in named if own.requires_grad and not name.startswith(prefix)})
+        outside = self.model.named_modules(memo={self.model.get_submodule(backbone)})
+        return list({own: None for _, module in outside for own in module.parameters(False) if own.requires_grad})
 
     def _giving_images(self, context: MicroBatchContext) -> AbstractContextManager[dict[str, Any]]:
         if self.image_encoder is None:

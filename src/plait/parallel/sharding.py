@@ -27,6 +27,8 @@ _CACHED_PLACEMENTS = 1024
 
 BROADCAST_BYTES = 2**28
 """The most that a rank sends in one collective of `ReplicaSync.broadcast_params`, unless a tensor's row is more."""
+SUM_BYTES = {"cpu": 2**23, "cuda": 2**28}
+"""About the most that it sends in one of `ReplicaSync.reduce_grads`."""
 
 
 @dataclass(frozen=True, order=True)
@@ -57,6 +59,10 @@ class Region:
     @property
     def numel(self) -> int:
         return prod(self.size)
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return this region of a tensor. Most are all of theirs, and a step would make views of hundreds."""
+        return tensor if self.size == tensor.shape else tensor[self.index]
 
     def along(self, dim: int, start: int, stop: int) -> "Region":
         """Return this region with `start` to `stop` as its extent in one dimension."""
@@ -375,6 +381,31 @@ class _Replica(NamedTuple):
     ranks: list[int]
 
 
+class _Buckets:
+    """Replicas, by the collective that moves them.
+
+    All ranks agree on the buckets, since one with nothing to send still has to join the all-to-all.
+    """
+
+    def __init__(self, numel: int) -> None:
+        self._numel, self._sent_in_last = numel, Counter[int]()
+        self._buckets: list[list[_Replica]] = []
+
+    def __iter__(self) -> Iterator[list[_Replica]]:
+        return iter(self._buckets)
+
+    def add(self, chunk: Chunk, receivers: int, own: _Replica | None) -> None:
+        """A sender holds a copy for each receiver. The chunk's other senders send what the owner does."""
+        sent = self._sent_in_last
+        for piece in chunk.region.split(self._numel // receivers):
+            if not self._buckets or sent[chunk.owner] + receivers * piece.numel > self._numel:
+                self._buckets.append([])
+                sent.clear()
+            sent[chunk.owner] += receivers * piece.numel
+            if own:
+                self._buckets[-1].append(own._replace(local=piece.translate(chunk.region, own.local)))
+
+
 class ReplicaSync:
     """Keeps the copies that FSDP doesn't know of bit-equal, once a step and in master precision.
 
@@ -385,30 +416,28 @@ class ReplicaSync:
         self._root, self._mesh = root, mesh
         trained = [spec for spec in table.values() if spec.trains]
         self._dtype = trained[0].dtype if trained else torch.float32
-        self._summed: list[_Replica] = []
-        # All ranks agree on this and on the buckets, since one with nothing to send still has to join the all-to-all.
-        self._any_summed = False
-        self._buckets: list[list[_Replica]] = []
-        self._sent_in_last_bucket: Counter[int] = Counter()
+        self._summed = _Buckets(SUM_BYTES[mesh.device.type] // self._dtype.itemsize)
+        self._buckets = _Buckets(BROADCAST_BYTES // self._dtype.itemsize)
         for spec in trained:
             fsdp_axes = spec.fsdp_axes or FSDPAxes(mesh.fsdp_axes.reduced, shard=())
             at = spec.placement.project(mesh.coordinate)
             for chunk, summed, broadcast in _axes_to_sync(spec.placement, spec.partial_axes, fsdp_axes):
-                self._any_summed |= bool(summed)
                 local = chunk.copies.get(at)
-                if summed and local and len(ranks := self._peers(chunk, summed, fsdp_axes)) > 1:
-                    self._summed.append(_Replica(spec, local, ranks))
-                if broadcast:
-                    ranks = self._peers(chunk, broadcast, fsdp_axes) if local else []
-                    own = _Replica(spec, local, ranks) if local and len(ranks) > 1 else None
-                    self._add_to_buckets(chunk, mesh.shape.size_of(tuple(broadcast)) - 1, own)
+                for buckets, axes in ((self._summed, summed), (self._buckets, broadcast)):
+                    if axes:
+                        ranks = self._peers(chunk, axes, fsdp_axes) if local else []
+                        own = _Replica(spec, local, ranks) if local and len(ranks) > 1 else None
+                        buckets.add(chunk, mesh.shape.size_of(tuple(axes)) - 1, own)
 
     def reduce_grads(self) -> None:
         """Sum the gradients of copies along their `partial_axes`. Every rank adds the terms in the same order."""
-        if self._any_summed:
-            gradients = [self._gradient(replica.spec)[replica.local.index] for replica in self._summed]
-            for gradient, terms in zip(gradients, self._exchange(self._summed, gradients, slice(None)), strict=True):
-                gradient.copy_(reduce(torch.add, terms))
+        for bucket in self._summed:
+            self._sum(bucket)
+
+    def _sum(self, bucket: list[_Replica]) -> None:
+        gradients = [replica.local.of(self._gradient(replica.spec)) for replica in bucket]
+        for gradient, terms in zip(gradients, self._exchange(bucket, gradients, slice(None)), strict=True):
+            gradient.copy_(reduce(torch.add, terms))
 
     def broadcast_params(self) -> None:
         """Give all copies the first one's values, since vectorized kernels round by a number's place in its tensor."""
@@ -421,17 +450,6 @@ class ReplicaSync:
         sent = [value if value.device == self._mesh.device else value.clone() for value in values]
         for value, (first,) in zip(values, self._exchange(bucket, sent, slice(1)), strict=True):
             value.copy_(first)
-
-    def _add_to_buckets(self, chunk: Chunk, receivers: int, own: _Replica | None) -> None:
-        """The sender holds a copy for each receiver. In the other data replicas, a rank sends what the owner does."""
-        most, sent = BROADCAST_BYTES // self._dtype.itemsize, self._sent_in_last_bucket
-        for piece in chunk.region.split(most // receivers):
-            if not self._buckets or sent[chunk.owner] + receivers * piece.numel > most:
-                self._buckets.append([])
-                sent.clear()
-            sent[chunk.owner] += receivers * piece.numel
-            if own:
-                self._buckets[-1].append(own._replace(local=piece.translate(chunk.region, own.local)))
 
     def _peers(self, chunk: Chunk, axes: Collection[str], fsdp_axes: FSDPAxes) -> list[int]:
         """Return the holders of `chunk` along `axes`. FSDP may have put it into another shard for each of them."""

@@ -99,6 +99,7 @@ class Checkpointer:
             _check_same_path("save", path)
             snapshot = run_on_all("save", lambda: self._snapshot(extra))
             if copies := all(all_gather_call("save", lambda: not is_waited_for and snapshot.can_be_copied())):
+                self.model.data_parallel.release_others_shards()
                 run_on_all("save", snapshot.copy_to_host)
             staging = all_gather_call("save", lambda: folder.begin(path) if self.mesh.rank == 0 else path)[0]
         task = background.start(lambda group: self._write(snapshot, staging, path, group))

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import ceil, log2, nan, prod
+from math import ceil, inf, log2, nan, prod
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn, optim
+from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from plait import compat
@@ -35,6 +36,8 @@ from plait.parallel.sharding import ParamSpec, Region, Shard, local_shards, loca
 from plait.phases import phase
 
 ALL_FROZEN = "Every parameter is frozen, so the optimizer has nothing to train. Freeze fewer."
+_MAX_IN_ONE_SUM = 2**13
+"""On the CPU, the norm of a larger tensor is taken by rows, since one long fp32 sum loses digits there."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,13 @@ class MasterShard:
     value: nn.Parameter
     counted: list[Region]
     """The regions of its own tensor that this rank counts in the norm."""
+    parameter: torch.Tensor
+    """Its own tensor as the module has it between calls, which gets the gradient."""
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        grad = self.parameter.grad
+        return to_local(grad) if isinstance(grad, DTensor) else grad
 
 
 @dataclass(frozen=True)
@@ -95,11 +105,10 @@ class MasterOptimizer:
         self._build(optimizer, trained, mesh)
         run_on_all("Engine", self._prepare)
         paths = sorted({spec.path for spec in trained})
-        self._local_paths = [path for path in paths if self._parameter(path).requires_grad]  # others are other stages'
-        self.used = UsedParameters(
-            paths, self._local_paths, all(is_vision(model.root.model, own.name) for own in trained)
-        )
-        model.data_parallel.on_first_unshard(self._local_paths, self.used.watch)
+        local_paths = [path for path in paths if self._parameter(path).requires_grad]  # others are other stages'
+        self._parameters = [*map(self._parameter, local_paths)]
+        self.used = UsedParameters(paths, local_paths, all(is_vision(model.root.model, own.name) for own in trained))
+        model.data_parallel.on_first_unshard(local_paths, self.used.watch)
 
     def _build(self, factory: OptimizerFactory, trained: list[ParamSpec], mesh: Mesh) -> None:
         """Make the optimizer on the shards, and again on whole tensors if it turns out to need them."""
@@ -184,15 +193,11 @@ class MasterOptimizer:
     @phase("update")
     def squared_grad_norm(self) -> float:
         """Return this rank's part of the squared gradient norm. Of a region's replicas, only its owner counts it."""
-        norms = defaultdict[torch.device, list[torch.Tensor]](list)
+        by_device = defaultdict[torch.device, list[torch.Tensor]](list)
         for shard in self.shards:
-            if (grad := self._grad(shard)) is None:
-                continue
-            for region in shard.counted:
-                # By rows: one fp32 sum over a whole large tensor loses digits on the CPU.
-                rows = torch.atleast_2d(grad[region.index])
-                norms[rows.device].append(torch.linalg.vector_norm(rows, dim=-1).flatten())
-        return sum(torch.cat(own).double().square().sum().item() for own in norms.values())
+            if (grad := shard.grad) is not None:
+                by_device[grad.device] += [region.of(grad) for region in shard.counted]
+        return sum(_squared_norm(grads) for grads in by_device.values() if grads)
 
     @phase("update")
     def step(self, factor: float, unused: set[str], also: Callable[[], None] | None = None) -> None:
@@ -201,9 +206,9 @@ class MasterOptimizer:
         `also` changes weights that have no gradient, as a part of the same update.
         """
         for shard in self.shards:
-            grad = None if shard.spec.path in unused else self._grad(shard)
-            shard.value.grad = None if grad is None else grad[shard.region.index]
-        grads = [shard.value.grad for shard in self.shards if shard.value.grad is not None]
+            grad = None if shard.spec.path in unused else shard.grad
+            shard.value.grad = None if grad is None else shard.region.of(grad)
+        grads = [grad for shard in self.shards if (grad := shard.value.grad) is not None]
         self.updates_begun += 1
         try:
             self._update(grads, factor)
@@ -230,8 +235,8 @@ class MasterOptimizer:
     def zero_grad(self) -> None:
         for shard in self.shards:
             shard.value.grad = None
-        for path in self._local_paths:
-            self._parameter(path).grad = None
+        for parameter in self._parameters:
+            parameter.grad = None
         self.used.clear()
 
     def restore_schedule(self, updates: int, options: list[dict[str, Any]]) -> None:
@@ -263,14 +268,20 @@ class MasterOptimizer:
     def _master_shard(self, spec: ParamSpec, regions: list[Region], rank: int) -> MasterShard:
         region = Region.bounding(regions)
         counted = [shard.local for shard in spec.owned_by(rank)]
-        return MasterShard(spec, region, nn.Parameter(local_tensor(self._root, spec)[region.index]), counted)
+        value = nn.Parameter(local_tensor(self._root, spec)[region.index])
+        return MasterShard(spec, region, value, counted, self._parameter(spec.path))
 
     def _parameter(self, path: str) -> torch.Tensor:
         return attrgetter(path)(self._root)
 
-    def _grad(self, shard: MasterShard) -> torch.Tensor | None:
-        grad = self._parameter(shard.spec.path).grad
-        return None if grad is None else to_local(grad)
+
+def _squared_norm(tensors: list[torch.Tensor]) -> float:
+    """They are on one device. A GPU takes the norms of all in a few launches."""
+    most = _MAX_IN_ONE_SUM if tensors[0].is_cpu else inf
+    norms = [torch.linalg.vector_norm(each, dim=-1).flatten() for each in tensors if each.numel() > most]
+    if whole := [each for each in tensors if each.numel() <= most]:
+        norms.append(torch.stack(compat.foreach_norm(whole)))
+    return torch.cat(norms).double().square().sum().item()
 
 
 class UsedParameters:

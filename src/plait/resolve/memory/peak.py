@@ -8,6 +8,7 @@ from math import ceil
 from typing import NamedTuple
 
 from plait.config.layout import Layout
+from plait.cpu.gloo import MIN_UNBUFFERED_NUMEL
 from plait.data.packing import MAX_HIDDEN_PADDING
 from plait.kernels.blockwise_attention import queries_per_block
 from plait.kernels.divergence import CHUNK_DIVISOR
@@ -16,7 +17,7 @@ from plait.kernels.lm_head import count_chunks
 from plait.parallel.activation_offload import PAGE_BYTES
 from plait.parallel.context.cost import MAX_GATHERED
 from plait.parallel.pipeline.schedule import Phase, compute_order
-from plait.parallel.sharding import BROADCAST_BYTES
+from plait.parallel.sharding import BROADCAST_BYTES, SUM_BYTES
 from plait.resolve.memory.attention import GATHERED_COPIES
 from plait.resolve.memory.counts import Counts, TPShape, sum_counts
 from plait.resolve.memory.images import ImageBytes
@@ -242,8 +243,9 @@ class _RankMemory:
 
     def _in_first_call(self) -> TensorBytes:
         """FSDP frees the buffer of the root's all-gather only at the first block, and so after the tower has run."""
-        root, images = self.state.gathered(self.rank.root), self._images
-        return self._tensors(root, 0, images.saved + images.forward, root * (self.state.shards > 1))
+        root, images = self.state.gathered_copy(self.rank.root), self._images
+        buffer = self.state.gathered(self.rank.root) * (self.state.shards > 1)
+        return self._tensors(root, 0, images.saved + images.forward, buffer)
 
     def _in_update(self) -> TensorBytes:
         """The gradients of replicated parameters are sent, received and added up. Then the optimizer steps."""
@@ -251,7 +253,7 @@ class _RankMemory:
         summed = 3 * self.rank.tied + 2 * (self._all.replicated - of_tower)
         # A tower's gradients need no sum, but the first tensor rank sends its new values to the others, in buckets.
         sent = min(BROADCAST_BYTES, self._master * (self.layout.tensor - 1) * of_tower / self.state.shards)
-        copies = self._master * summed / self.state.shards + sent
+        copies = min(self._master * summed / self.state.shards, 3 * SUM_BYTES[self.stats.device]) + sent
         stepping = UpdateCost(self.stats, self.layout, self.state, self._all).buffers
         return self._tensors(0, self._is_on_device * self.state.shard(self._all), buffers=max(copies, stepping))
 
@@ -303,14 +305,19 @@ class _RankMemory:
             state.grads_kept(rank.blocks, in_flight.is_last)
             + state.grads_kept(rank.root, is_last=False) * in_flight.has_grads
         )
-        gathered = state.gathered(rank.root) + (0 if in_flight.is_last else self._gathered - state.gathered(rank.root))
-        last = state.gathered(rank.block) * (in_flight.is_last and not in_flight.deferred)
+        gathered = state.gathered_copy(rank.root) + (
+            0 if in_flight.is_last else self._gathered - state.gathered_copy(rank.root)
+        )
+        last = state.gathered_copy(rank.block) * (in_flight.is_last and not in_flight.deferred)
         yield self._tensors(
-            gathered + last, after + waiting + fresh, left + self._saved(rank.block) + grad_outputs, buffers
+            gathered + last,
+            after + waiting + fresh,
+            left + self._saved(rank.block) + grad_outputs,
+            buffers + reduces * self._being_reduced,
         )
 
         if state.reshards_blocks:
-            gathered = state.gathered(rank.root)
+            gathered = state.gathered_copy(rank.root)
         # On the CPU a tied table adds its rows to the head's gradient.
         is_shared = self.stats.is_tied and self._is_cpu and not rank.tied and self.layout.tensor == 1
         table = 0 if is_shared else size * rank.table.trained * (1 + (self.stats.is_tied and not rank.tied))
@@ -403,14 +410,14 @@ class _RankMemory:
     @property
     def _gathered(self) -> float:
         rank = self.rank
-        return self.state.gathered(rank.root) + self.state.gathered(
+        return self.state.gathered_copy(rank.root) + self.state.gathered_copy(
             rank.block if self.state.reshards_blocks else rank.blocks
         )
 
     @property
     def _lent(self) -> float:
         """What stays gathered of a teacher, so that the student's loss can run its head."""
-        return self.state.gathered(self.rank.root) if self.rank.head else 0
+        return self.state.gathered_copy(self.rank.root) if self.rank.head else 0
 
     def _predictor_states(self, tokens: float) -> float:
         """A teacher's last hidden states for a micro-batch's targets, of which each rank has all."""
@@ -418,11 +425,18 @@ class _RankMemory:
         return whole * self._size * self.stats.width / self._tp.outer if self.rank.head else 0
 
     @property
+    def _being_reduced(self) -> float:
+        """On the CPU, the gradients of two blocks may still be on their way while a third computes."""
+        block, state = self.rank.block.trained, self.state
+        overlaps = state.keeps_gathered and state.shards > 1 and block >= MIN_UNBUFFERED_NUMEL
+        return overlaps * self._size * min(2 * block, self.rank.blocks.trained - block)
+
+    @property
     def _prefetched(self) -> float:
         """The bytes of the next block, which is gathered or uploaded ahead."""
         state, block = self.state, self.rank.block
         coming = state.is_streamed * 2 * (state.shard(block) + state.frozen_shard(block))
-        return coming + (not self._is_cpu and state.reshards_blocks) * state.gathered(block)
+        return coming + (not self._is_cpu and state.reshards_blocks) * state.gathered_copy(block)
 
     @property
     def _logits(self) -> float:

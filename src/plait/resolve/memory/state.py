@@ -93,6 +93,12 @@ class StateBytes:
         return self.zero == 3 or self.is_streamed
 
     @property
+    def keeps_gathered(self) -> bool:
+        """Whether the master shards lie inside the gathered weights, which are then never freed."""
+        is_plain = self.zero < 3 and self.offload == "none" and not self.shards_rows
+        return self.is_cpu and self.size == self.master and is_plain
+
+    @property
     def accumulates_unsharded(self) -> bool:
         """Whether gradients add up unsharded, and are reduced only after the last micro-batch."""
         return self.zero < 2 or not self.has_fsdp
@@ -132,10 +138,15 @@ class StateBytes:
         return self.has_fsdp * self.padding * (self.size * counts.trained + frozen)
 
     @_summed_over_parts
+    def gathered_copy(self, counts: Counts) -> float:
+        """What gathering adds to the resident weights."""
+        return 0 if self.keeps_gathered else self.gathered(counts)
+
+    @_summed_over_parts
     def resident(self, counts: Counts) -> float:
         """The shards of weights that stay on the device."""
         if self.offload == "none":
-            return self.shard(counts) + self.frozen_shard(counts)
+            return self.shard(counts) * (self.shards if self.keeps_gathered else 1) + self.frozen_shard(counts)
         if self.is_streamed:
             return 0
         return self.frozen_shard(counts) + self.reshards_blocks * self.size * self._sharded(counts.trained)

@@ -184,7 +184,12 @@ def _launch_triton(kernel, *args, grid, interpret=InterpretedFunction.run, **opt
 
 def _compile(function=None, compile=torch.compile, **options):
     """dynamo and AOTAutograd run as they are. Inductor would need the GPU."""
-    return compile(function, **options | {"backend": "aot_eager", "options": None})
+    is_own = callable(options.get("backend"))
+    return compile(function, **options if is_own else options | {"backend": "aot_eager", "options": None})
+
+
+def _compile_graph(graph, inputs, options=None):
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 
 def install():
@@ -208,4 +213,4 @@ def install():
     for name, kernel in kernels.items():
         _aten.impl(name, kernel, "CUDA")
     InterpretedFunction.run = _launch_triton
-    torch.compile = _compile
+    torch.compile, torch._inductor.compile = _compile, _compile_graph

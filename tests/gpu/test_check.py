@@ -66,11 +66,18 @@ def test_no_false_alarm(family, precision, tmp_path):
 
 def test_lora_in_a_pipeline_whose_first_stage_never_sees_the_loss(tmp_path):
     layout, lora = Layout(data=1, pipeline=2), {"rank": 4, "dropout": 0.1}
-    verdict = plait.check(saved(tmp_path, **COMPILED), layout=layout, lora=lora, on_device=True)
+    verdict = plait.check(saved(tmp_path), layout=layout, lora=lora, on_device=True)
     assert verdict, verdict
     assert verdict.fast_paths["fused_loss"] == {"on": True, "reason": None}
     assert off_in(verdict)["fused_head_gradient"] == "the head is frozen"
-    assert off_in(verdict)["compile"] == "the layout has a tensor or pipeline axis"
+
+
+@pytest.mark.sweep
+def test_blocks_are_compiled_under_tensor_and_pipeline_parallel(tmp_path):
+    layout = Layout(data=1, tensor=2, sequence_parallel=True, pipeline=2, pipeline_schedule="zero-bubble", recompute=1)
+    verdict = plait.check(saved(tmp_path, **COMPILED), layout=layout, on_device=True)
+    assert verdict, verdict
+    assert verdict.fast_paths["compile"] == {"on": True, "reason": None}
 
 
 @pytest.mark.parametrize(

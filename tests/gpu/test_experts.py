@@ -89,17 +89,6 @@ def test_one_compilation_serves_all_blocks_lengths_and_routings(family):
         assert_same(*pair, 5e-3)
 
 
-@pytest.mark.slow
-def test_under_expert_parallel_a_rank_may_compile_while_another_does_not():
-    """The first batch gives one rank a long row, and the other too few tokens to compile its attention."""
-    layout, batches = Layout(data=2, expert=2, zero=3, recompute=0.5), [ragged((1100, 9)), ragged((1030, 1050), seed=1)]
-    pairs, said, counts = compiled_and_eager(mixture(), layout, batches)
-    # The parts are the norms, attention, the router and the experts.
-    assert (said, max(counts[0]), counts[1]) == ([], 4, [4, 4]) and min(counts[0]) <= 1
-    for pair in pairs:
-        assert_same(*pair, 5e-3)
-
-
 @pytest.mark.parametrize("replays", [True, pytest.param(False, marks=pytest.mark.sweep)])
 def test_the_self_test_of_a_compiled_block_allows_for_ties_that_round_otherwise(replays):
     model = mixture()

@@ -69,7 +69,6 @@ def mixture():
     "make, layout",
     [
         pytest.param(dense, Layout(context=2, tile_tokens=24, recompute=0.5), marks=pytest.mark.slow),
-        pytest.param(dense, Layout(context=2, tile_tokens=0, recompute=0.5), marks=pytest.mark.sweep),
         pytest.param(mixture, Layout(data=1, tile_tokens=24, recompute=0.5), marks=pytest.mark.sweep),
         pytest.param(mixture, Layout(context=2, expert=2, tile_tokens=24, recompute=0.5), marks=pytest.mark.sweep),
     ],

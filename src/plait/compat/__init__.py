@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # --- torch ---
 
@@ -168,6 +169,51 @@ def recompile_limit(graphs: int) -> AbstractContextManager[Any]:
     config = torch._dynamo.config
     patch: AbstractContextManager[Any] = config.patch(recompile_limit=max(graphs, config.recompile_limit))
     return patch
+
+
+def prefer_older_graphs() -> None:
+    """Have `torch.compile` run the oldest graph that fits, so that a recomputation meets the one that forward ran."""
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def on_fake_tensors(inputs: Sequence[Any]) -> Iterator[list[Any]]:
+    """In a backend of `torch.compile`, give its inputs as fake tensors with symbolic sizes, and compute with such."""
+    mode: Any = torch._guards.TracingContext.get().fake_mode
+    fakes = [torch._dynamo.utils.to_fake_tensor(each, mode) if torch.is_tensor(each) else each for each in inputs]
+    with mode, torch._dispatch.python.enable_python_dispatcher():
+        yield fakes
+
+
+class _OperatorRecorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: list[Any] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if result is None or tensors_in(result):  # others only ask for a size or a device
+            self.operators.append(func)
+        return result
+
+
+@contextmanager
+def recording_operators() -> Iterator[list[Any]]:
+    with _OperatorRecorder() as recorder:
+        yield recorder.operators
+
+
+def has_effects(operator: Any) -> bool:
+    """Return whether an operator writes into an argument, or may draw random numbers."""
+    return bool(operator._schema.is_mutable or torch.Tag.nondeterministic_seeded in operator.tags)
+
+
+def compile_subgraph(graph: torch.fx.GraphModule, fakes: list[Any], options: dict[str, Any]) -> Any:
+    """In a backend of `torch.compile`, give a part of the graph to inductor."""
+    # Backward is compiled later, and then reads from the context which buffers it may overwrite. So none is shared.
+    context = torch._guards.TracingContext(torch._guards.TracingContext.get().fake_mode)
+    with torch._guards.tracing(context):
+        return torch._inductor.compile(graph, fakes, options)
 
 
 def compiler_switch() -> str | None:

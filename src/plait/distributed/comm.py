@@ -1,7 +1,8 @@
 """Groups of ranks and their collectives, which have torch's names but return new tensors.
 
 A `Group` is one rank alone, a `DistGroup` is backed by a process group, and a `ThreadGroup` by threads, so that the
-probe runs the same parallel code in one process. `with_adjoint` makes a collective differentiable.
+probe runs the same parallel code in one process. `with_adjoint` makes a collective differentiable, and `uncompiled`
+keeps it out of compiled code.
 """
 
 from collections.abc import Callable, Sequence
@@ -197,6 +198,46 @@ class _WithAdjoint(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return ctx.backward_op(grad_output), None, None
+
+
+def _like_first(*args: Any, **kwargs: Any) -> torch.Tensor:
+    first: torch.Tensor = (*args, *kwargs.values())[0]
+    return first.new_empty(first.shape)
+
+
+def uncompiled(
+    function: Callable[..., T], like: Callable[..., T] = _like_first, is_local: bool = False, trains: bool = False
+) -> Callable[..., T]:
+    """Return `function` as a call that a compiled block makes eagerly, between its compiled pieces.
+
+    It takes tensors and constants. It doesn't see the attributes that the block's own code has set before it.
+
+    Args:
+        like: takes the same arguments, and returns new empty tensors in the place of the results.
+        is_local: whether it joins no collective, in forward or backward.
+        trains: whether it has weights that train, beside its arguments.
+    """
+    # To the compiler this is an input like any other, so one graph serves all blocks, each with its own function.
+    handle = torch.empty(0, device="cpu")
+    vars(handle)["function"] = function
+
+    def call(*args: Any, **kwargs: Any) -> T:
+        if not torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        return trace_uncompiled(handle, like(*args, **kwargs), is_local, trains, *args, **kwargs)
+
+    return call
+
+
+def trace_uncompiled(handle: torch.Tensor, empty: T, is_local: bool, trains: bool, *args: Any, **kwargs: Any) -> T:
+    """Stand for an `uncompiled` call in a graph, until `parallel/piecewise.py` puts the call itself there."""
+    has_grad = trains or any(each.requires_grad for each in compat.tensors_in((args, kwargs)))
+
+    def result(tensor: torch.Tensor) -> torch.Tensor:
+        return alias(tensor.detach().requires_grad_(has_grad and tensor.is_floating_point()))
+
+    results: T = compat.with_copies(empty, lambda tensor: True, result)
+    return results
 
 
 class _PeerEnded(Exception):

@@ -5,6 +5,7 @@ function, and no dense mask is made. The operator in `flash.py` takes all sequen
 on the CPU goes to SDPA, one sequence after the other.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,6 +22,7 @@ from transformers.masking_utils import sdpa_mask
 
 from plait import compat, fast_paths
 from plait.cpu.dropout import causal_attention
+from plait.distributed.comm import uncompiled
 from plait.fast_paths import FastPath
 from plait.kernels import flash
 from plait.kernels.prefix_attention import SeenKeys
@@ -70,7 +72,10 @@ class VarlenMask:
     ndim = 4
 
     def __init__(self, mask_function: Any, device: torch.device, local_size: int | None = None, **options: Any) -> None:
-        by_index, self.distribute = _packed_lengths.get()
+        by_index, distribute = _packed_lengths.get()
+        self.attend_across_ranks = distribute and uncompiled(
+            partial(_attend_across_ranks, distribute, weakref.proxy(self)), _like_output
+        )
         self.shape = (len(by_index), 1, options["q_length"], options["kv_length"])
         self.lengths = [*chain.from_iterable(by_index)]
         self.window: int | None = None
@@ -152,9 +157,22 @@ def varlen_attention(
     if key.shape[2] != query.shape[2] or any(options.get(name) is not None for name in _DENSE_ARGUMENTS):
         raise NotImplementedError("Varlen attention takes no cached keys, position bias or choice of keys.")
     mask, scale = attention_mask, options.get("scaling") or query.shape[3] ** -0.5
-    attention = Attention(mask, scale, options.get("dropout") or 0.0, options.get("softcap"))
+    settings = scale, options.get("dropout") or 0.0, options.get("softcap")
     qkv_BLHD, sinks = [states.transpose(1, 2) for states in (query, key, value)], options.get("s_aux")
-    return mask.distribute(attention, qkv_BLHD, sinks) if mask.distribute else attention(qkv_BLHD, sinks), None
+    if mask.attend_across_ranks:
+        return mask.attend_across_ranks(qkv_BLHD, sinks, *settings), None
+    return Attention(mask, *settings)(qkv_BLHD, sinks), None
+
+
+def _attend_across_ranks(
+    distribute: Distribute, mask: VarlenMask, qkv_BLHD: list[Tensor], sinks: Tensor | None, *settings: Any
+) -> Tensor:
+    return distribute(Attention(mask, *settings), qkv_BLHD, sinks)
+
+
+def _like_output(qkv_BLHD: list[Tensor], *_: Any) -> Tensor:
+    query, _key, value = qkv_BLHD
+    return query.new_empty(*query.shape[:3], value.shape[3])
 
 
 class Attention:

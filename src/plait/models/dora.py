@@ -48,6 +48,8 @@ class DoraAdapter(LoraAdapter):
         """It is 0 where the layer's output lacks the bias, which another rank or the activation adds."""
         self.sum_over_shards: Callable[[SquaredNorms, Tensor, Tensor], Tensor] = _unsharded
         """Where the weight's inputs are sharded, this adds up the ranks' terms of the squared norms."""
+        self.norms: Callable[[Any], Tensor] = self._norms
+        """Returns the norm of each of the layer's outputs."""
         self.keeps_norms = False
         self.kept_norms: Tensor | None = None
 
@@ -60,7 +62,7 @@ class DoraAdapter(LoraAdapter):
         if layer.bias is not None:
             scaled = scaled - layer.bias.to(output.dtype) * self.bias_factor
         # The factor is near 1, so only its difference from 1 survives 16 bits. A row of zeros has no direction to keep.
-        norms = self._norms(layer)
+        norms = self.norms(layer)
         gain = (getattr(layer, MAGNITUDES) - norms) / norms.where(norms > 0, inf)
         return torch.addcmul(output, scaled, gain.to(output.dtype))
 
@@ -83,6 +85,12 @@ def _squared_norms(weight: Tensor, scale: float, down: Tensor, up: Tensor) -> Te
     overlap = (weight @ down.T.to(weight.dtype)).to(wide)
     down, up = down.to(wide), up.to(wide) * scale
     return squared_row_norms(weight, wide) + ((2 * overlap + up @ (down @ down.T)) * up).sum(1)
+
+
+def empty_norms(layer: Any) -> Tensor:
+    """Return a tensor with the shape and dtype of a layer's norms."""
+    magnitudes: Tensor = getattr(layer, MAGNITUDES)
+    return magnitudes.new_empty(magnitudes.shape, dtype=torch.promote_types(magnitudes.dtype, torch.float32))
 
 
 def squared_row_norms(matrix: Tensor, dtype: torch.dtype) -> Tensor:

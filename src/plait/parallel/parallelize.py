@@ -229,10 +229,18 @@ def watch_routers(model: ParallelModel, config: ParallelConfig) -> None:
 
 
 def apply_compile(model: ParallelModel, config: ParallelConfig) -> None:
-    if config.compile:
-        # Attention may hold context parallel's collectives, and its self-test would need a long row's memory twice.
-        in_parts = config.layout.context > 1 or _tiled_modules(model)
-        compile_blocks(model.blocks, set(model.tokenwise) if in_parts else None)
+    if not config.compile:
+        return
+    layout, split = config.layout, config.context
+    # Tiles and the hooks that shard or gather a module's tokens go by lengths, which a graph must not.
+    has_sharding_hooks = layout.context > 1 and (split.gathered or not split.shards_inputs)
+    compile_blocks(
+        model.blocks,
+        only=set(model.tokenwise) if has_sharding_hooks or _tiled_modules(model) else None,
+        checkpointed=set(_checkpointed_modules(model)),
+        in_pieces=layout.tensor * layout.context * layout.expert > 1 or model.weight_grads is not None,
+        sequence_shards=layout.tensor if layout.sequence_parallel else 1,
+    )
 
 
 def apply_tiling(model: ParallelModel, config: ParallelConfig) -> None:
@@ -246,7 +254,7 @@ def _tiled_modules(model: ParallelModel) -> list[nn.Module]:
 
 
 def apply_activation_checkpointing(model: ParallelModel, config: ParallelConfig) -> None:
-    if modules := [model.modules[name] for name, edit in of_kind(config.edits, Recompute) if edit.on]:
+    if modules := _checkpointed_modules(model):
         is_probed = isinstance(model.root, CausalLMWithLoss)
         may_save = config.attention == VARLEN_ATTENTION and not config.layout.recompute_attention
         save_attention = may_save and flash.can_save_output(config.mesh.device, config.dtype)
@@ -257,6 +265,10 @@ def apply_activation_checkpointing(model: ParallelModel, config: ParallelConfig)
             checkpoint_modules(
                 modules, model.root.upcast_dtype, not is_probed, save_attention, model.activation_offload
             )
+
+
+def _checkpointed_modules(model: ParallelModel) -> list[nn.Module]:
+    return [model.modules[name] for name, edit in of_kind(model.config.edits, Recompute) if edit.on]
 
 
 def apply_pipeline(model: ParallelModel, config: ParallelConfig) -> None:

@@ -7,6 +7,7 @@ import copy
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from math import ceil
 from typing import Any
@@ -23,6 +24,25 @@ from plait.kernels.routing import RoutingReplay
 from plait.parallel.activation_offload import ActivationOffload
 from plait.parallel.pipeline.stage import mutable_arguments, with_arguments
 from plait.parallel.routers import RouterRecord, records_in
+
+_decisions: ContextVar[dict[object, bool] | None] = ContextVar("decisions", default=None)
+
+
+def first_run_decisions() -> dict[object, bool]:
+    """Return the place for decisions that change which tensors are saved, and so must hold for a recomputation too.
+
+    In a pipeline, other micro-batches run between the two.
+    """
+    return {} if (decisions := _decisions.get()) is None else decisions
+
+
+@contextmanager
+def _deciding_alike(decisions: dict[object, bool]) -> Iterator[None]:
+    token = _decisions.set(decisions)
+    try:
+        yield
+    finally:
+        _decisions.reset(token)
 
 
 def select_evenly(blocks: list[str], share: float) -> list[str]:
@@ -57,7 +77,7 @@ def checkpoint_modules(
             args, kwargs = with_arguments(args, kwargs, _shallow_copies(shared))
             if saved:
                 args, kwargs = saved.with_placeholders((args, kwargs))
-            replay = RoutingReplay() if routers else None
+            replay, decisions = RoutingReplay() if routers else None, first_run_decisions()
 
             def run(kwargs: dict[str, Any], *args: Any) -> Any:
                 if saved:
@@ -65,7 +85,8 @@ def checkpoint_modules(
                 own = shared or _shallow_copies(mutable_arguments(args, kwargs))
                 args, kwargs = with_arguments(args, kwargs, own)
                 shared.clear()  # only the first run writes into the originals
-                with force_fp64(dtype), _routing_alike(replay, routers) if replay else nullcontext():
+                routing = _routing_alike(replay, routers) if replay else nullcontext()
+                with force_fp64(dtype), routing, _deciding_alike(decisions):
                     return forward(*(compat.with_copies(args, lambda tensor: True) if copy_inputs else args), **kwargs)
 
             context_fn = (

@@ -14,10 +14,10 @@ from typing import Any
 
 from torch import nn
 
-from plait.distributed.comm import Group, copy_to_tp_region, reduce_from_tp_region
+from plait.distributed.comm import Group, copy_to_tp_region, reduce_from_tp_region, uncompiled
 from plait.errors import Refusal
 from plait.models import linear, roles
-from plait.models.dora import DoraAdapter, get_dora_adapter
+from plait.models.dora import DoraAdapter, empty_norms, get_dora_adapter
 from plait.models.lora_layers import (
     MAGNITUDES,
     ParameterLora,
@@ -45,6 +45,8 @@ class TensorParallel:
     def __init__(self, sharder: Sharder, group: Group, sequence_blocks: list[str]) -> None:
         self._sharder, self._group, self._modules = sharder, group, sharder.modules
         self._sequence_blocks, self._sequence = sequence_blocks, SequenceParallel(group)
+        self._copy = uncompiled(partial(copy_to_tp_region, group=group))
+        self._reduce = uncompiled(partial(reduce_from_tp_region, group=group))
 
     def apply(self, edits: Edits, head: str | None) -> TPState:
         """Shard the model, and return what the root must know about it. Hooks run in the order of adding."""
@@ -153,6 +155,9 @@ class TensorParallel:
         factor = float(not weight.partition.is_padding_rank(group.rank))
         adapter.sum_over_shards = lambda squared_norms, down, up: group.all_reduce(squared_norms(down, up) * factor)
         adapter.bias_factor = float(group.rank == 0)
+        # Kept norms need no all-reduce, and all ranks must keep them alike.
+        norms = uncompiled(partial(adapter.norms, layer), partial(empty_norms, layer))
+        adapter.norms = lambda _: norms()
 
     def _shard_parameter_lora(self, module: Any, adapter: ParameterLora, specs: dict[str, ShardSpec]) -> None:
         """Each expert's matrices are sharded as a linear layer's are."""
@@ -189,7 +194,7 @@ class TensorParallel:
                 self._sequence.reduce_scatter_from_tp_region if is_reduce else self._sequence.all_gather_to_tp_region
             )
         else:
-            collective = partial(reduce_from_tp_region if is_reduce else copy_to_tp_region, group=self._group)
+            collective = self._reduce if is_reduce else self._copy
         if is_reduce or is_sequence_parallel:
             collective = self._with_fork(f"{name}.{sync}", is_reduce and is_sequence_parallel, collective)
 
@@ -197,7 +202,7 @@ class TensorParallel:
         if sync.what == "output":
             hook_output(module, collective)
         else:
-            others: TensorFn | None = None if is_reduce else partial(layers.copy_if_differentiable, group=self._group)
+            others: TensorFn | None = None if is_reduce else layers.if_differentiable(self._copy)
             if others and is_sequence_parallel and roles.expert_weights(module):
                 others = self._sequence.all_gather_to_tp_region  # a router outside has chosen for this rank's tokens
             hook_input(module, collective, others)

@@ -6,13 +6,14 @@ in which backward and activation checkpointing reach collectives.
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from plait import seeds
-from plait.distributed.comm import Group, copy_to_tp_region, with_adjoint
+from plait import compat, seeds
+from plait.distributed.comm import Group, uncompiled, with_adjoint
 from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.lm_head import VocabShard
 from plait.kernels.override import Forward, intercept, wrap_forward
@@ -65,17 +66,21 @@ def _map_tensors(value: Any, fn: TensorFn | None) -> Any:
     return fn(value) if isinstance(value, torch.Tensor) else value
 
 
-def copy_if_differentiable(tensor: torch.Tensor, group: Group) -> torch.Tensor:
-    """Copy a further input to the TP region. Masks and position tables have no gradient to all-reduce."""
-    return copy_to_tp_region(tensor, group) if tensor.requires_grad else tensor
+def if_differentiable(fn: TensorFn) -> TensorFn:
+    """Masks and position tables have no gradient to all-reduce."""
+    return lambda tensor: fn(tensor) if tensor.requires_grad else tensor
 
 
 def with_rng_fork(root: nn.Module, key: str, rank: int | None, fn: TensorFn | None = None) -> TensorFn:
     """Return `fn`, preceded in training by a switch to `rank`'s own random stream, or for `None` to a shared one."""
 
-    def fork_and_apply(tensor: torch.Tensor) -> torch.Tensor:
+    @partial(uncompiled, like=lambda device: None, is_local=True)
+    def fork(device: torch.device) -> None:
         if root.training:
-            seeds.fork(key, rank, tensor.device)
+            seeds.fork(key, rank, device)
+
+    def fork_and_apply(tensor: torch.Tensor) -> torch.Tensor:
+        fork(tensor.device)
         return fn(tensor) if fn else tensor
 
     return fork_and_apply
@@ -103,8 +108,11 @@ def scale_parameters(module: nn.Module, factors: dict[str, float]) -> None:
     def wrapper(forward: Forward) -> Forward:
         def scaled(*args: Any, **kwargs: Any) -> Any:
             own = {name + ABSMAX if hasattr(module, name + ABSMAX) else name: factors[name] for name in factors}
-            # An ordinary attribute hides a parameter of its name.
-            vars(module).update({name: getattr(module, name) * factor for name, factor in own.items()})
+            tensors = {name: getattr(module, name) * factor for name, factor in own.items()}
+            if torch.compiler.is_compiling():
+                return compat.call_with_tensors(module, tensors, lambda: forward(*args, **kwargs))
+            # An ordinary attribute hides a parameter of its name, and tiles find it there.
+            vars(module).update(tensors)
             try:
                 return forward(*args, **kwargs)
             finally:
@@ -135,11 +143,12 @@ def all_reduce_statistics(module: nn.Module, groups: int, partition: Partition, 
     held = [partition.spans(rank) for rank in range(group.size) if not partition.is_padding_rank(rank)]
     copies = held.count(partition.spans(group.rank))  # several ranks may hold one key head
     factor = 0.0 if partition.is_padding_rank(group.rank) else 1 / (width * copies)
+    all_reduce = uncompiled(lambda terms: with_adjoint(terms, group.all_reduce, group.all_reduce))
 
     def mean(tensor: torch.Tensor, dim: int, keepdim: bool = False) -> torch.Tensor:
         term = tensor.sum(dim, keepdim, dtype=at_least_fp32(tensor.dtype)) * factor
         by_group = nn.functional.pad(term[..., None], (index, groups - 1 - index))
-        return with_adjoint(by_group, group.all_reduce, group.all_reduce)[..., index].to(tensor.dtype)
+        return all_reduce(by_group)[..., index].to(tensor.dtype)
 
     def std(tensor: torch.Tensor, dim: int, unbiased: bool = True, keepdim: bool = False) -> torch.Tensor:
         wide = tensor.to(at_least_fp32(tensor.dtype))

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from plait import compat
 from plait.data.packing import MicroBatch
-from plait.distributed.comm import Group, with_adjoint
+from plait.distributed.comm import Group, uncompiled, with_adjoint
 from plait.parallel.output import ActivationLayout
 
 
@@ -17,10 +18,16 @@ class SequenceParallel(ActivationLayout):
     def __init__(self, group: Group) -> None:
         self._group = group
         self._micro_batch: MicroBatch | None = None
+        self.all_gather_to_tp_region = uncompiled(self._to_tp_region, self.empty_whole)
+        """All-gather before a column-parallel layer, and reduce-scatter in backward."""
+        self.reduce_scatter_from_tp_region = uncompiled(self._from_tp_region, self._empty_shard)
+        """Reduce-scatter after a row-parallel layer, and all-gather in backward."""
 
     @contextmanager
     def activate(self, micro_batch: MicroBatch) -> Iterator[None]:
         self._micro_batch = micro_batch
+        if (ids := micro_batch.inputs["input_ids"]).is_cuda:  # a compiled block reads the length from them
+            compat.mark_dynamic(ids, dim=1)
         try:
             yield
         finally:
@@ -41,14 +48,22 @@ class SequenceParallel(ActivationLayout):
         """All-gather after the last layer, from where all ranks do the same again."""
         return with_adjoint(shard, lambda shard: self._all_gather(shard, self._length), self._own_shard)
 
-    def all_gather_to_tp_region(self, shard: torch.Tensor) -> torch.Tensor:
-        """All-gather before a column-parallel layer, and reduce-scatter in backward."""
+    def empty_whole(self, shard: torch.Tensor) -> torch.Tensor:
+        return shard.new_empty(*shard.shape[:-2], self._whole_length(shard), shard.shape[-1])
+
+    def _empty_shard(self, whole: torch.Tensor) -> torch.Tensor:
+        *batch, length, features = whole.shape
+        return whole.new_empty(*batch, (length + self._group.size - 1) // self._group.size, features)
+
+    def _whole_length(self, shard: torch.Tensor) -> int:
         # Where the model has flattened the batch, padding lies all over it, and does no harm.
-        length = self._length if shard.ndim > 2 else len(shard) * self._group.size
+        return self._length if shard.ndim > 2 else shard.shape[0] * self._group.size
+
+    def _to_tp_region(self, shard: torch.Tensor) -> torch.Tensor:
+        length = self._whole_length(shard)
         return with_adjoint(shard, lambda shard: self._all_gather(shard, length), self._reduce_scatter)
 
-    def reduce_scatter_from_tp_region(self, partial: torch.Tensor) -> torch.Tensor:
-        """Reduce-scatter after a row-parallel layer, and all-gather in backward."""
+    def _from_tp_region(self, partial: torch.Tensor) -> torch.Tensor:
         length = partial.shape[-2]
         return with_adjoint(partial, self._reduce_scatter, lambda grad: self._all_gather(grad, length))
 

@@ -1,9 +1,8 @@
 """The sizes of a model's blocks, embeddings and head, and which of them each rank of a layout holds."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from plait.models.ref import ModelRef
 from plait.models.structure import count_parameters, find_layers, get_hidden_size, head_name
 from plait.models.vision import get_vision, is_vision
 from plait.names import parent
-from plait.parallel.compile import is_worth_compiling
+from plait.parallel.compile import has_compilable_blocks, is_worth_compiling
 from plait.parallel.context.apply import ContextSplit
 from plait.parallel.pipeline.partition import layer_costs, refuse_too_many_stages, stage_starts
 from plait.parallel.recompute import select_evenly
@@ -244,9 +243,7 @@ class ModelStats:
         return 2 * master * counts.trained + counts.state_bytes + frozen
 
     def is_compiled(self, layout: Layout) -> bool:
-        return self._may_be_varlen and self._is_worth_compiling(
-            min(2, layout.context), layout.tensor * layout.pipeline > 1
-        )
+        return self._may_be_varlen and self._is_worth_compiling and has_compilable_blocks(layout)
 
     def is_gathered(self, module: nn.Module) -> bool:
         """Whether a module of a block works on whole sequences under context parallel."""
@@ -427,10 +424,5 @@ class ModelStats:
         return not isinstance(self.model, nn.Sequential)
 
     @cached_property
-    def _is_worth_compiling(self) -> Callable[[int, bool], bool]:
-        model, dtype, device = self.model, self.dtype, self.device
-        return cache(
-            lambda context, is_split: is_worth_compiling(
-                model, Layout(context=context, tensor=1 + is_split), dtype, device
-            )
-        )
+    def _is_worth_compiling(self) -> bool:
+        return is_worth_compiling(self.model, self.dtype, self.device)

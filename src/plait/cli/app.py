@@ -21,7 +21,7 @@ from plait.distributed import environment
 from plait.errors import INTERRUPTED, PlaitError, Refusal, format_traceback, printable
 
 if TYPE_CHECKING:
-    from plait.config.recipe import Recipe
+    from plait.config.recipe import ModelSection, Recipe
 
 app = typer.Typer(
     add_completion=False,
@@ -70,7 +70,7 @@ def train(arguments: Arguments = None) -> None:
         from plait.cli.display import ProgressBar, set_up_logging
         from plait.training.api import start_training
 
-        start_training(_read_recipe(arguments), [ProgressBar()], set_up_logging)
+        start_training(_read_recipe(arguments, trains=True), [ProgressBar()], set_up_logging)
 
 
 @app.command("eval", short_help="Measure the loss or reward on held-out rows.")
@@ -85,9 +85,8 @@ def evaluate(
     with _errors_as_exit_codes():
         from plait.cli.display import format_scores, set_up_logging
         from plait.training.api import start_evaluation
-        from plait.training.run.resume import read_trained_recipe
 
-        scores = start_evaluation(*read_trained_recipe(*_split_arguments(arguments)), set_up_logging)
+        scores = start_evaluation(*_read_trained_recipe(arguments), set_up_logging)
     _print_on_rank0([json.dumps(scores) if as_json else format_scores(scores)])
 
 
@@ -113,9 +112,8 @@ def generate(
     with _errors_as_exit_codes():
         from plait.cli.display import set_up_logging
         from plait.training.api import start_generation
-        from plait.training.run.resume import read_trained_recipe
 
-        recipe, _ = read_trained_recipe(*_split_arguments(arguments))
+        recipe, _ = _read_trained_recipe(arguments)
         lines = start_generation(recipe, prompts or [], as_chat, set_up_logging, images or [])
     separator = "\n" if as_chat or images else ""
     texts = (printable(line["prompt"] + separator + line["text"]) + "\n" for line in lines)
@@ -339,10 +337,22 @@ def _print_on_rank0(lines: list[str]) -> None:
         print("\n".join(lines).rstrip("\n"))
 
 
-def _read_recipe(arguments: list[str] | None) -> "Recipe":
+def _read_recipe(arguments: list[str] | None, trains: bool = False) -> "Recipe":
     from plait.training.recipes import read_recipe
+    from plait.training.typos import refuse_typos
 
-    return read_recipe(*_split_arguments(arguments))
+    recipe = read_recipe(*_split_arguments(arguments))
+    refuse_typos(recipe, runs_all_code=trains and not _is_a_rank())  # not every machine of a job needs every file
+    return recipe
+
+
+def _read_trained_recipe(arguments: list[str] | None) -> "tuple[Recipe, ModelSection | None]":
+    from plait.training.run.resume import read_trained_recipe
+    from plait.training.typos import refuse_typos
+
+    recipe, initial_model = read_trained_recipe(*_split_arguments(arguments))
+    refuse_typos(recipe, runs_all_code=False)
+    return recipe, initial_model
 
 
 def _split_arguments(arguments: list[str] | None) -> tuple[Path | None, list[str]]:

@@ -44,10 +44,15 @@ def load_objects(key: str, references: Iterable[Any], kind: str, fits: Callable[
     return [each if callable(each) else load(each) for each in references]
 
 
-def _run_file(key: str, reference: str, kind: str) -> ModuleType:
+def find_file(key: str, reference: str, kind: str) -> str:
     file = reference.rpartition(":")[0]
     if not Path(file).is_file():
         raise Refusal(f"{key}={reference}, but there is no file {file}. Give a Python file and a {kind} in it.")
+    return file
+
+
+def _run_file(key: str, reference: str, kind: str) -> ModuleType:
+    file = find_file(key, reference, kind)
     loader = SourceFileLoader(f"plait_{key.replace('.', '_')}", file)
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None

@@ -13,7 +13,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from plait.errors import Refusal, did_you_mean, first_line
-from plait.models.hub import fetch, fetch_optional, has_file, is_commit
+from plait.models.hub import fetch, fetch_optional, has_file, is_commit, refuse_missing_folder
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
@@ -41,8 +41,7 @@ def open_config(name: str, revision: str | None, trust_remote_code: bool, overri
             )
         remedy = f"model.name={inside}" if (inside / "config.json").is_file() else "the folder that holds it"
         raise Refusal(f"model.name={name} is not a folder with a config.json. Use {remedy}.")
-    if name.startswith((".", "/")) and not Path(name).exists():
-        raise Refusal(f"model.name={name} can't be opened: there is no such folder. Correct the path.")
+    refuse_missing_folder(name)
     if fetch(name, "config.json", revision=revision) is None:
         raise Refusal(
             f"model.name={name} can't be opened: the hub has no config.json for it. It takes a model's folder or its "

@@ -60,6 +60,11 @@ def has_file(name: str, file: str, revision: str | None) -> bool:
     return fetch_optional(name, file, revision) is not None
 
 
+def refuse_missing_folder(name: str) -> None:
+    if _is_local(name) and not Path(name).exists():
+        raise Refusal(f"model.name={name} can't be opened: there is no such folder. Correct the path.")
+
+
 def _is_local(name: str) -> bool:
     return name.startswith((".", "/")) or Path(name).exists()
 

@@ -1,7 +1,9 @@
 """How large FSDP units travel on the CPU: beside compute, from rank to rank, and with nothing held twice."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -11,7 +13,8 @@ import torch.distributed as dist
 import plait
 from plait import Layout
 from plait.compat import fsdp
-from plait.cpu import gloo, peer_memory
+from plait.cpu import gloo, peer_memory, threads
+from plait.distributed.recovery import gather_after_failure
 from plait.errors import RankLost
 from plait.parallel import sharding
 from tests.support.batches import ragged
@@ -123,6 +126,43 @@ def test_a_shard_lies_inside_the_gathered_weight_and_outlasts_the_release_of_the
         return engine.full_state_dict()
 
     assert_same_weights(on_ranks(2, run), train_reference(model, batches))
+
+
+@pytest.mark.slow
+def test_a_failure_amid_reductions_frees_the_other_rank_and_leaves_the_weights_whole():
+    model = tiny("llama", torch.float64, num_hidden_layers=LAYERS)
+
+    def fail(_):
+        raise torch.OutOfMemoryError("planted")
+
+    def run():
+        with all_units_large():
+            engine = plait.Engine(model, layout=Layout(data=2, zero=1), optimizer=adamw, **FP64)
+        engine.step(ragged())
+        if engine.rank == 1:
+            first = engine._model.modules[engine._model.partition.layers[0]]
+            first.mlp.register_forward_hook(lambda _, args, output: output.register_hook(fail) and None)
+        with pytest.raises(RuntimeError) as caught:
+            engine.step(ragged(seed=1))
+        assert "planted" in str(gather_after_failure(caught.value, None)[0])
+        return engine.full_state_dict()
+
+    assert_same_weights(plait.launch(run, 2, device="cpu", hang_timeout=20), train_reference(model, [ragged()]))
+
+
+def test_gloos_threads_stop_preempting_a_rank_with_one_thread():
+    def run():
+        names = {int(path.parent.name): path.read_text() for path in Path("/proc/self/task").glob("*/comm")}
+        loops = [thread for thread, name in names.items() if name.startswith("gloo_tcp_loop")]
+        with (
+            patch("torch.get_num_threads", lambda: 1),
+            patch("os.sched_getscheduler", lambda _: os.SCHED_OTHER),
+            patch("os.sched_setscheduler") as changed,
+        ):
+            threads.keep_gloo_from_preempting()
+        assert loops and sorted(call.args[0] for call in changed.call_args_list) == sorted(loops)
+
+    on_ranks(2, run)
 
 
 def test_tied_gradients_are_summed_between_stages_in_bounded_buckets():

@@ -34,7 +34,8 @@ def keep_gloo_from_preempting() -> None:
     if torch.get_num_threads() == 1:
         for thread in Path("/proc/self/task").glob("*"):
             with suppress(OSError):
-                if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
+                is_gloos = (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop")
+                if is_gloos and os.sched_getscheduler(int(thread.name)) == os.SCHED_OTHER:
                     os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 

@@ -30,6 +30,8 @@ class Hardware:
     """The host's memory for each rank."""
     per_machine: int = 8
     """The number of GPUs or cores in a machine."""
+    threads: int | None = None
+    """Those of each CPU rank, if the environment fixes them. Otherwise the ranks divide the cores."""
 
     def memory_of_a_rank(self, ranks: int) -> int:
         return self.memory // ranks if self.device == "cpu" else self.memory

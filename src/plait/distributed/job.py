@@ -217,6 +217,13 @@ def srun_rendezvous(task: environment.SlurmTask, timeout: timedelta) -> tuple[di
     return dist.PrefixStore(f"plait/{task.step}", shared), task.rank, task.size
 
 
+def launchers_store(name: str) -> dist.Store:
+    """Return a part of the store of torchrun or srun, in which processes that the job's ranks have started can meet."""
+    task = environment.slurm_task()
+    host, port = (task.host, task.port) if task else (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    return dist.PrefixStore(f"plait/{name}", dist.TCPStore(host, port, timeout=collective_timeout()))
+
+
 def restart_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
     """Return a part of torchrun's store that no earlier start of the same job has written to.
 

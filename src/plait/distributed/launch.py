@@ -11,10 +11,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from uuid import uuid4
 
 import cloudpickle
 import torch
@@ -23,7 +25,7 @@ import torch.distributed as dist
 from plait.cpu.kernel_caches import limit_kernel_caches
 from plait.distributed import background, environment, fork_server, job, shutdown
 from plait.distributed.caller import CallbackRequest, LauncherCallback
-from plait.distributed.sync import picklable_error, run_on_rank0
+from plait.distributed.sync import all_gather_call, all_gather_floats, picklable_error, run_on_rank0
 from plait.distributed.watchdog import HANG_TIMEOUT
 from plait.errors import PlaitError, RankLost, Refusal
 
@@ -68,9 +70,61 @@ def launch(
     device = job.pick_device(device, ranks)
     environment.check_local_ranks(ranks)
     with tempfile.TemporaryDirectory(prefix="plait-") as folder:
-        config = _LaunchConfig(call, ranks, device, hang_timeout, f"{folder}/store", dict(os.environ))
-        with _start_ranks(config) as processes:
+        store = partial(_file_store, f"{folder}/store", ranks)
+        with _start_ranks(_LaunchConfig(call, ranks, device, hang_timeout, store, dict(os.environ))) as processes:
             return _wait_for_result(processes)
+
+
+def launch_apart(function: Callable[[], T], ranks: int, device: job.DeviceType, hang_timeout: float) -> T:
+    """Like `launch`, but always in new processes, so that the caller outlives any failure, and keeps no memory.
+
+    Under torchrun or srun each rank starts one process, and these make a job of their own.
+    """
+    if not job.running_ranks():
+        return launch(function, ranks, device=device, hang_timeout=hang_timeout)
+    store = partial(job.launchers_store, run_on_rank0("launch", lambda: uuid4().hex))
+    call, heir = cloudpickle.dumps((function, ())), _Heir(dist.get_rank(), torch.get_num_threads())
+    with _start_ranks(_LaunchConfig(call, ranks, device, hang_timeout, store, dict(os.environ), heir)) as processes:
+        outcome = _watch_with_job(*next(iter(processes.items())))
+    outcomes = [each for each in all_gather_call("launch", lambda: outcome) if each]
+    if failures := [each for each in outcomes if each.error]:
+        # A rank that was killed shows up in the others as a broken connection. Name the real cause.
+        raise min(failures, key=lambda each: (not each.has_died, isinstance(each.error, RankLost))).error
+    result: T = outcomes[0].result
+    return result
+
+
+class _Heir(NamedTuple):
+    """What a new process takes over from the rank of torchrun or srun that starts it."""
+
+    rank: int
+    threads: int
+
+
+class _Outcome(NamedTuple):
+    error: Any
+    result: Any = None
+    has_died: bool = False
+
+
+def _watch_with_job(pipe: Connection, process: BaseProcess) -> _Outcome | None:
+    """Wait until the processes of all ranks have returned, or one has failed. Those cut short have no outcome."""
+    outcome, is_over = None, False
+    while True:
+        if outcome is None and pipe.poll(_GRACE_SECONDS):
+            try:
+                outcome = _Outcome(*_read(pipe, process))
+            except PlaitError as error:
+                outcome = _Outcome(error, has_died=True)
+        if is_over:
+            return outcome
+        state = [outcome is not None, bool(outcome and outcome.error)]
+        have_ended, have_failed = zip(*all_gather_floats("launch", state.copy), strict=True)
+        is_over = all(have_ended) or any(have_failed)
+
+
+def _file_store(file: str, ranks: int) -> dist.Store:
+    return dist.FileStore(file, ranks)
 
 
 @dataclass(frozen=True)
@@ -79,8 +133,9 @@ class _LaunchConfig:
     ranks: int
     device: job.DeviceType
     hang_timeout: float
-    store: str
+    open_store: Callable[[], dist.Store]
     environment: dict[str, str]
+    heir: _Heir | None = None
 
 
 @contextmanager
@@ -91,7 +146,7 @@ def _start_ranks(config: _LaunchConfig) -> Iterator[dict[Connection, BaseProcess
         del main["__file__"]  # the ranks would try to run it as a file
     processes: dict[Connection, BaseProcess] = {}
     try:
-        for rank in range(config.ranks):
+        for rank in [config.heir.rank] if config.heir else range(config.ranks):
             pipe, pipe_to_parent = context.Pipe()
             process = context.Process(target=_run_rank, args=(config, rank, pipe_to_parent), name=f"Rank {rank}")
             try:
@@ -177,9 +232,7 @@ def _run_rank(config: _LaunchConfig, rank: int, pipe_to_parent: Connection) -> N
             send(cloudpickle.dumps((lost, None)))  # and the parent ends all ranks
 
     try:
-        job.connect(
-            dist.FileStore(config.store, config.ranks), rank, config.ranks, config.device, config.hang_timeout, end
-        )
+        job.connect(config.open_store(), rank, config.ranks, config.device, config.hang_timeout, end)
         function, args = pickle.loads(config.call)
         result = function(*args)
         background.finish()
@@ -203,9 +256,13 @@ def _exit_with_parent() -> None:
 
 def _set_up_process(config: _LaunchConfig, rank: int) -> None:
     os.environ.clear()  # it is the fork server's, which may be older than the caller's
-    os.environ.update(config.environment, LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(config.ranks))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    os.environ.update(config.environment)
     limit_kernel_caches()  # the fork server has set them, but the caller may not have
+    if config.heir:
+        torch.set_num_threads(config.heir.threads)
+        return
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(config.ranks))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     cores = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, cores // config.ranks))

@@ -90,6 +90,12 @@ FITTED = {
 _QWEN3 = shaped("qwen3", 256, 768, 12, 4, 12000, num_key_value_heads=2, head_dim=64)
 _OLMOE = shaped("olmoe", 384, 384, 5, 6, 16000, num_experts=12, num_experts_per_tok=3)
 _QWEN3_MOE = shaped("qwen3_moe", 256, 768, 4, 4, 8000, moe_intermediate_size=192, num_experts=33, num_experts_per_tok=4)
+TRIED = {
+    "full-rows": Workload(shaped("llama", 256, 768, 6, 4, 4000, num_key_value_heads=2), 8, 128, []),
+    "instructions": Workload(shaped("gpt_neox", 256, 1024, 4, 4, 16000), 8, 128, [], is_ragged=True),
+    "lora": Workload(_QWEN3 | {"num_hidden_layers": 6}, 4, 256, [], ["model.lora.rank=8"], is_ragged=True),
+}
+"""Small enough that all their layouts can be run in a minute."""
 HELD_OUT = {
     "neox": Workload(shaped("gpt_neox", 512, 2048, 6, 8, 50304), 8, 96, ALL, is_ragged=True),
     "qwen3": Workload(_QWEN3, 4, 384, ALL),

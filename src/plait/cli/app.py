@@ -173,7 +173,8 @@ def prepare(arguments: Arguments = None) -> None:
 @app.command(short_help="List the token cache, or clear it.")
 def cache(
     clears: Annotated[
-        bool, typer.Option("--clear", help="Remove all that no run is using, and forget the probes' results.")
+        bool,
+        typer.Option("--clear", help="Remove all that no run is using, probe results and measurements."),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, of what is left.")] = False,
 ) -> None:
@@ -232,17 +233,23 @@ def plan(
         int | None,
         typer.Option(metavar="N", help="Take each row to have N image tokens, where the data has no images."),
     ] = None,
+    tries: Annotated[
+        int | None,
+        typer.Option("--try", metavar="N", help="Run the best N layouts here for a few steps, and rank them by that."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Estimate a layout's memory, traffic and step time from the model's config, or find the fastest that fit.
 
     For example: plait plan model.name=HuggingFaceTB/SmolLM2-135M train.batch_size=64 --ranks 8 --memory 24GiB
+
+    With --try it measures on this machine, or on the job's ranks under torchrun, and later estimates learn from that.
     """
     with _errors_as_exit_codes():
         from plait.cli.display import show
         from plait.tools.planner.request import PlanRequest
 
-        request = PlanRequest.of(_read_recipe(arguments), ranks, memory, hardware, host_memory, image_tokens)
+        request = PlanRequest.of(_read_recipe(arguments), ranks, memory, hardware, host_memory, image_tokens, tries)
         from plait.cli.planning import as_data, as_lines, refusal_as_data
         from plait.tools.planner.api import run_planner
         from plait.tools.planner.search import NothingFits

@@ -5,11 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from plait.config.layout import Layout, format_bytes, format_layout
-from plait.errors import printable
+from plait.errors import first_line, printable
 from plait.resolve.memory.peak import MemoryEstimate, TensorBytes
 from plait.tools.planner.api import PlanResult
 from plait.tools.planner.forecast import Forecast, RemedyForecast
 from plait.tools.planner.longest_row import LongestRow
+from plait.tools.planner.race import Trial
 from plait.tools.planner.search import NothingFits, mesh_key
 
 _SHOWN = 5
@@ -28,7 +29,7 @@ _RECIPIENTS = {
 
 
 def as_data(answer: PlanResult) -> dict[str, Any]:
-    verdict = {key: getattr(answer, key) for key in ("fits", "hardware", "capacity", "warnings")}
+    verdict = {key: getattr(answer, key) for key in ("fits", "hardware", "capacity", "warnings", "corrected_by")}
     longest = {
         "longest_row": _row_entry(answer.longest),
         "longest_row_of_any_layout": _row_entry(answer.longest_of_all),
@@ -36,7 +37,7 @@ def as_data(answer: PlanResult) -> dict[str, Any]:
         "declared_positions": answer.declared_positions,
     }
     tower = {"tower": answer.tower._asdict()} if answer.tower else {}
-    layouts = [*map(_entry, answer.forecasts)]
+    layouts = [_entry(each) | _trial_entry(answer.trials.get(each.layout)) for each in answer.forecasts]
     return {**verdict, "layouts": layouts, "remedies": _remedy_entries(answer.remedies), **longest, **tower}
 
 
@@ -63,17 +64,30 @@ def _entry(forecast: Forecast) -> dict[str, Any]:
         "layout": _layout_as_json(forecast.layout),
         "peak_memory": round(forecast.memory.peak),
         "step_seconds": forecast.step_seconds,
+        "correction": forecast.correction,
         "memory": {kind: round(size) for kind, size in _by_kind(forecast.memory).items()},
         "traffic": {axis: round(size) for axis, size in forecast.traffic._asdict().items()},
     }
 
 
+def _trial_entry(trial: Trial | None) -> dict[str, Any]:
+    return {
+        "measured_seconds": trial and trial.seconds,
+        "measured_peak_memory": trial and trial.peak_memory,
+        "measured_rounds": [each.seconds for each in trial.rounds] if trial else [],
+        "outcome": trial and trial.outcome,
+        "error": first_line(trial.error) if trial and trial.error else None,
+    }
+
+
 def as_lines(answer: PlanResult, was_searched: bool) -> list[str]:
     best, lines = answer.forecasts[0], [*answer.basis, ""]
-    for number, forecast in enumerate(_pick_varied(answer.forecasts), 1):
-        speed = f"{_duration(forecast.step_seconds)} a step, {answer.tokens / forecast.step_seconds:,.0f} tokens/s"
-        figures = f"{format_bytes(forecast.memory.peak)} on the fullest rank, {speed}."
-        reasons = _explain(forecast, best if was_searched else None)
+    for number, forecast in enumerate(answer.forecasts[: len(answer.trials)] or _pick_varied(answer.forecasts), 1):
+        figures = _figures(forecast.memory.peak, forecast.step_seconds, answer.tokens)
+        if answer.trials:
+            figures, reasons = _measured(forecast, answer)
+        else:
+            reasons = _explain(forecast, best if was_searched else None)
         lines += [
             f"{number}. {figures}" if was_searched else figures,
             *(f"   {line}" for line in (format_layout(forecast.layout), reasons)),
@@ -83,12 +97,30 @@ def as_lines(answer: PlanResult, was_searched: bool) -> list[str]:
         f"{format_bytes(size)} {_RECIPIENTS[axis]}" for axis, size in best.traffic._asdict().items() if size
     )
     lines += [
-        f"Memory of each rank{' under the first' if was_searched else ''}, at its peak:",
+        f"Memory of each rank{' under the first' * was_searched}, at its {'estimated ' * bool(answer.trials)}peak:",
         *_memory_table(answer.stages),
         "",
     ]
     lines += [f"A step has {best.micro.number:,} micro-batch(es) a rank. A rank sends {sent or 'nothing'}."]
     return [printable(line) for line in (*lines, *_longest_rows(answer, was_searched))]
+
+
+def _figures(peak: float, seconds: float, tokens: float) -> str:
+    return f"{format_bytes(peak)} on the fullest rank, {_duration(seconds)} a step, {tokens / seconds:,.0f} tokens/s."
+
+
+def _measured(forecast: Forecast, answer: PlanResult) -> tuple[str, str]:
+    """Returns what a layout that was tried took, and how that compares with the winner and with its estimate."""
+    trial, winner = answer.trials[forecast.layout], answer.trials[answer.forecasts[0].layout]
+    estimate = f"The estimate was {format_bytes(forecast.memory.peak)} and {_duration(forecast.step_seconds)}."
+    if trial.error:
+        return f"{trial.outcome.capitalize()}: {first_line(trial.error)}", estimate
+    assert trial.seconds and trial.peak_memory is not None and winner.seconds
+    place = "The fastest that was tried" if trial is winner else f"{trial.seconds / winner.seconds - 1:.0%} slower"
+    place = place if trial.fits else f"Over the limit of {format_bytes(trial.capacity)}"
+    rounds = ", ".join(_duration(each.seconds) for each in trial.rounds)
+    figures = _figures(trial.peak_memory, trial.seconds, answer.tokens)
+    return f"Measured: {figures}", f"{place}. By round: {rounds}. {estimate}"
 
 
 def _longest_rows(answer: PlanResult, was_searched: bool) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`plait plan` forecasts the recipe's own layout, or those that a search finds."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -9,6 +10,8 @@ from plait.config.layout import Layout, format_bytes
 from plait.config.recipe import Recipe
 from plait.config.user_code import load_function
 from plait.distributed import environment, job
+from plait.distributed.sync import run_on_rank0
+from plait.errors import Refusal
 from plait.models.positions import declared_positions
 from plait.resolve.auto_layout import choose_precision
 from plait.resolve.memory.peak import MemoryEstimate, estimate_rank_memory
@@ -16,6 +19,7 @@ from plait.resolve.memory.remedies import remedies
 from plait.resolve.probe.expert import refuse_unfit_expert_size
 from plait.resolve.resolve import DeviceSpec
 from plait.tools.dry_run import DryRun, make_resolver
+from plait.tools.planner.correction import Correction
 from plait.tools.planner.forecast import (
     Forecast,
     Forecaster,
@@ -39,11 +43,14 @@ from plait.tools.planner.images import (
     tower_warnings,
 )
 from plait.tools.planner.longest_row import LongestRow, longest_row, longest_row_on
+from plait.tools.planner.machine import check_ranks_are_here, measure_hardware, on_this_machine, table_gpu_here
+from plait.tools.planner.measurements import save_measurements
 from plait.tools.planner.model import ProbedModel
+from plait.tools.planner.race import Race, Trial, pick_distinct
 from plait.tools.planner.request import PlanRequest, cannot_make, fixed_keys
 from plait.tools.planner.search import LayoutSearch, nothing_fits
 from plait.tools.planner.space import SearchSpace
-from plait.tools.planner.timing import PassCounts, measure_hardware
+from plait.tools.planner.timing import PassCounts
 from plait.training.objectives.base import Traits
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.workload import make_workload
@@ -62,6 +69,8 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
         device = DeviceSpec(here, choose_precision(recipe.train.precision, torch.device(here)))
     plan_file = recipe.model.plan
     assumed = assumed_image_tokens(request, dry_run.inputs)
+    if assumed and request.tries:
+        raise Refusal("--try needs real pictures to run a tower, and none were read. Give data.train with images.")
     workload = dry_run.workload
     if assumed:
         workload = make_workload(recipe, dry_run.inputs, objective.traits, dry_run.sample_prompts, assumed)
@@ -83,7 +92,7 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
         describe_rows(recipe, workload, bool(probed.lengths), dry_run.unread_reason),
         *describe_images(probed, is_assumed=bool(assumed)),
     ]
-    hardware = gpu or measure_hardware(device.type, device.dtype)
+    hardware = gpu or measure_hardware(device.type, device.dtype, is_apart=bool(request.tries))
     hardware = replace(hardware, host_memory=request.host_memory or hardware.host_memory)
     return Forecaster(probed, hardware, _pass_counts(recipe, objective.traits), request.memory), basis
 
@@ -133,10 +142,15 @@ class PlanResult:
     declared_positions: int | None
     """Its config was made for rows up to this length."""
     tower: TowerSummary | None
+    trials: dict[Layout, Trial]
+    """What became of the layouts that were tried. They lead `forecasts`, in this order."""
+    corrected_by: int
+    """The number of earlier measurements that have corrected the estimated times."""
 
 
 def run_planner(request: PlanRequest) -> PlanResult:
     job.join("cpu")
+    request = on_this_machine(request) if request.tries else request
     objective = ObjectiveFactory(request.recipe)
     forecaster, basis = open_forecaster(request, objective)
     probed, layout = forecaster.probed, request.recipe.layout.as_layout()
@@ -145,9 +159,15 @@ def run_planner(request: PlanRequest) -> PlanResult:
     else:
         probed.confirm(layout := resolve_layout(layout, forecaster))
         forecasts = [forecaster(layout)]
+    correction = Correction(request.recipe, forecaster)
+    forecasts = correction.applied_to(forecasts)
+    race = _try_best(request, forecaster, forecasts) if request.tries else None
+    trials = race.trials if race else {}
+    by_layout = {each.layout: each for each in forecasts}
+    forecasts = [by_layout[each] for each in dict.fromkeys([*trials, *by_layout])]
     best, inputs = forecasts[0], probed.estimate_inputs(forecasts[0].layout)
-    fits = forecaster.fits(best.layout)
-    found = [] if fits else _first_remedy(request.recipe.layout.as_layout(), forecaster)
+    fits = trials[best.layout].fits if trials else forecaster.fits(best.layout)
+    found = [] if fits or trials else _first_remedy(request.recipe.layout.as_layout(), forecaster)
     longest = longest_row(forecaster, best.layout)
     if of_all := longest_row_on(forecaster, best.layout.ranks, longest):
         of_all = of_all._replace(layout=_with_device_memory(of_all.layout, forecaster))
@@ -165,8 +185,11 @@ def run_planner(request: PlanRequest) -> PlanResult:
             *basis,
             *describe_experts(probed.stats, best.layout),
             describe_hardware(request, forecaster, best.layout.ranks),
+            *correction.describe(best),
+            *(race.describe() if race else ()),
         ],
         [
+            *(race.warnings(request.tries or 0) if race else correction.warnings(best)),
             *probed.warnings(best.layout),
             *memory_warnings(best, forecaster, found),
             *expert_warnings(best, forecaster),
@@ -174,7 +197,7 @@ def run_planner(request: PlanRequest) -> PlanResult:
             *idle_warnings(best, forecaster),
             *generation_warnings(best, forecaster),
             *sample_prompt_warnings(best, forecaster),
-            *coverage_warnings(request.recipe, objective, forecaster),
+            *coverage_warnings(request.recipe, objective, forecaster, is_measured=bool(trials or correction.count)),
         ],
         found,
         longest,
@@ -182,7 +205,23 @@ def run_planner(request: PlanRequest) -> PlanResult:
         probed.max_positions(best.layout),
         declared_positions(probed.model.config),
         summarize_tower(probed.stats),
+        trials,
+        correction.count,
     )
+
+
+def _try_best(request: PlanRequest, forecaster: Forecaster, forecasts: list[Forecast]) -> Race:
+    """Run the best layouts, and keep what they took. On a GPU of the table that also serves `--hardware NAME`."""
+    check_ranks_are_here(request.recipe, forecasts[0].layout.ranks)
+    race = Race(request.recipe, forecaster)
+    race.run(pick_distinct(forecasts, request.tries or 0))
+    known = {layout: own.seconds for layout, own in race.trials.items() if own.seconds or own.is_out_of_memory}
+    for hardware in filter(None, [forecaster.hardware, table_gpu_here(forecaster.hardware.device)]):
+        estimate = replace(forecaster, hardware=hardware)
+        correction = Correction(request.recipe, estimate)
+        new = [correction.measurement(estimate(layout), seconds) for layout, seconds in known.items()]
+        run_on_rank0("plan", partial(save_measurements, new))
+    return race
 
 
 def _first_remedy(given: Layout, forecaster: Forecaster) -> list[RemedyForecast]:

@@ -34,6 +34,8 @@ class Forecast(NamedTuple):
     seconds: Seconds
     traffic: Traffic
     micro: MicroBatchStats
+    correction: float = 1.0
+    """The factor by which earlier measurements have changed `seconds`."""
 
     @property
     def step_seconds(self) -> float:
@@ -184,7 +186,7 @@ def describe_experts(stats: ModelStats, layout: Layout) -> Iterator[str]:
 def describe_hardware(request: PlanRequest, forecaster: Forecaster, ranks: int) -> str:
     hardware, capacity = forecaster.hardware, forecaster.capacity(ranks)
     fewest = ", the fewest that fit," if request.searches and not request.ranks else ""
-    chosen = " --hardware names another." if request.hardware is None else ""
+    chosen = " --hardware names another." if request.hardware is None and not request.tries else ""
     return f"Hardware: {hardware.description}; {ranks:,} rank(s){fewest} of {format_bytes(capacity)}.{chosen}"
 
 
@@ -279,9 +281,11 @@ def sample_prompt_warnings(forecast: Forecast, forecaster: Forecaster) -> Iterat
         )
 
 
-def coverage_warnings(recipe: Recipe, objective: ObjectiveFactory, forecaster: Forecaster) -> Iterator[str]:
+def coverage_warnings(
+    recipe: Recipe, objective: ObjectiveFactory, forecaster: Forecaster, is_measured: bool
+) -> Iterator[str]:
     probed = forecaster.probed
-    if forecaster.hardware.device != "cpu":
+    if forecaster.hardware.device != "cpu" and not is_measured:
         yield "Times and memory on GPUs are estimates that no measurement backs."
     if objective.traits.samples_per_prompt and recipe.rollout.server:
         yield "rollout.server samples, so the ranks don't. Not counted: sending it the weights, and reward models."

@@ -25,6 +25,8 @@ class PlanRequest:
     """What the host has for each rank, in place of the hardware's."""
     image_tokens: int | None = None
     """Each row is taken to have so many, in place of data with images."""
+    tries: int | None = None
+    """So many of the best layouts are run, and ranked by their measured times."""
 
     @classmethod
     def of(
@@ -35,6 +37,7 @@ class PlanRequest:
         hardware: str | None,
         host_memory: str | None = None,
         image_tokens: int | None = None,
+        tries: int | None = None,
     ) -> "PlanRequest":
         layout = recipe.layout.as_layout()
         if ranks is not None and not 1 <= ranks <= MAX_SEARCH_RANKS:
@@ -45,12 +48,27 @@ class PlanRequest:
             raise cannot_make(recipe, ranks)
         if image_tokens is not None and image_tokens < 1:
             raise Refusal(f"--image-tokens is {image_tokens}; it takes a whole number above 0, such as 1024.")
+        if tries is not None:
+            _check_can_try(recipe, tries, image_tokens)
         hardware = None if hardware is None else check_name(hardware)
         if recipe.train.device == "cpu" and hardware not in (None, HERE):
             raise Refusal(f"--hardware {hardware} is a GPU, but train.device=cpu. Set train.device=null.")
         size = parse_bytes(layout.device_memory) if memory is None else parse_bytes(memory, "--memory")
         host = None if host_memory is None else parse_bytes(host_memory, "--host-memory")
-        return cls(recipe, ranks, size, hardware, ranks is not None or memory is not None, host, image_tokens)
+        searches = any(flag is not None for flag in (ranks, memory, tries))
+        return cls(recipe, ranks, size, hardware, searches, host, image_tokens, tries)
+
+
+def _check_can_try(recipe: Recipe, tries: int, image_tokens: int | None) -> None:
+    if tries < 1:
+        raise Refusal(f"--try is {tries}; it takes a whole number above 0, such as 3.")
+    if image_tokens:
+        raise Refusal("--try needs real pictures to run a tower. Give data.train with images, without --image-tokens.")
+    if recipe.rollout.server:
+        raise Refusal(
+            "--try would replace the weights of rollout.server, which another run may be using. "
+            "Set rollout.server=null to try layouts that sample on their own ranks, or leave --try out."
+        )
 
 
 def fixed_keys(recipe: Recipe) -> dict[str, Any]:

@@ -1,13 +1,10 @@
-"""Estimating how long a step takes and what a rank sends in it, and measuring the rates of this machine."""
+"""Estimating how long a step takes and what a rank sends in it."""
 
 from dataclasses import dataclass, replace
-from math import ceil, gcd
+from math import ceil, gcd, inf
 from typing import NamedTuple
 
-import torch
-
-from plait.config.hardware import GPUS, HERE, Hardware, gpu_with
-from plait.distributed import environment, memory
+from plait.config.hardware import HERE, Hardware
 from plait.kernels.lm_head import count_chunks
 from plait.resolve.memory.counts import Counts, TPShape, busiest_rank_load, sum_counts
 from plait.resolve.memory.peak import releases_freed_memory
@@ -15,7 +12,6 @@ from plait.resolve.memory.state import StateBytes
 from plait.resolve.memory.stats import ModelStats, RankStats
 from plait.resolve.memory.update import UpdateCost
 from plait.resolve.memory.workload import BatchStats
-from plait.resolve.peak_flops import fastest, matmul_rate
 from plait.tools.planner.generation import SamplingWork
 from plait.tools.planner.mixing import mixing_cost, reruns_tiles
 from plait.tools.planner.model import EstimateInputs
@@ -133,8 +129,9 @@ def time_step(inputs: EstimateInputs, hardware: Hardware, passes: PassCounts, of
     blocks = rank_stats[0].blocks
     deferred = (layout.pipeline_schedule == "zero-bubble") * (1 - blocks.routed_weights / max(1, blocks.matmul_weights))
     gain = 1 + (ZERO_BUBBLE_GAIN - 1) * deferred if deferred else len(rank_stats[0].stages)
-    # However the gaps are filled, one micro-batch must go there and back, and the others after it.
-    there_and_back = sum(each) * (1 - _FORWARD * deferred) + (number - 1) * max(each) / gain
+    # However the gaps are filled, one micro-batch must go there and back, and the others after it. Nothing hides the
+    # weight gradients that the first stage has deferred from the last one.
+    there_and_back = sum(each) - _FORWARD * deferred * sum(each[1:]) + (number - 1) * max(each) / gain
     idle = max((sum(each) - max(each)) / gain, there_and_back - number * max(each))
     seconds = slowest.seconds._replace(idling=idle)
     if hardware.device == "cpu" and layout.ranks > hardware.per_machine:
@@ -209,7 +206,7 @@ class _RankTiming:
         )
         self._mixing = mixing_cost(stats, layout, self._micro)
         self._is_cpu, self._efficiency = hardware.device == "cpu", _EFFICIENCY[hardware.device]
-        threads = max(1, hardware.per_machine // layout.ranks) if self._is_cpu else 1
+        threads = max(1, min(hardware.threads or inf, hardware.per_machine // layout.ranks)) if self._is_cpu else 1
         self._flops = threads * (hardware.narrow_flops if self._size == 2 else hardware.wide_flops)
         if hardware.name == HERE and not self._is_cpu:
             self._flops /= self._efficiency.products  # it is no peak, but what a product has reached
@@ -377,6 +374,8 @@ class _RankTiming:
         for counts, times in ((own.blocks, passes), (recomputed, 1), (own.head or Counts(), passes)):
             numbers += times * (tokens * counts.sent + counts.weights_sent)
             messages += times * counts.messages
+        # Sequence parallel makes two collectives of each all-reduce, and on the CPU most of their cost is fixed.
+        messages *= 2 if self._is_cpu and tp.sequence > 1 else 1
         ends = (own.table.trained + own.table.frozen > 0) + (own.head is not None)
         numbers += ends * 2 * tokens * self.inputs.stats.width * (tp.inner - 1) / tp.inner
         return self._size * numbers, self._transfer_time(self._size * numbers, self._tensor_speed, messages)
@@ -522,56 +521,3 @@ class _RankTiming:
     def _far_speed(self) -> float:
         spans = self.hardware.spans_machines(self._layout.ranks, self._layout.ranks)
         return self.hardware.network if spans else self.hardware.link
-
-
-_SOCKET_COPIES = 20
-"""Sending a byte over gloo and receiving another takes a core as long as moving so many through memory."""
-
-
-def measure_hardware(device: str, dtype: torch.dtype) -> Hardware:
-    return _gpus(dtype) if device == "cuda" else _cores(dtype)
-
-
-def _cores(dtype: torch.dtype) -> Hardware:
-    """All cores are measured at once, since they may share caches, memory and even their arithmetic."""
-    cores, total = torch.get_num_threads(), environment.host_memory().total
-    flops, bandwidth = (rate / cores for rate in _rates(torch.device("cpu"), dtype))
-    return Hardware(
-        name=HERE,
-        description=f"this machine's {cores} core(s), each measured at {flops / 1e9:,.0f} GFLOP/s",
-        device="cpu",
-        memory=total,
-        narrow_flops=flops,
-        wide_flops=flops,
-        bandwidth=bandwidth,
-        link=bandwidth / _SOCKET_COPIES,
-        network=bandwidth / _SOCKET_COPIES,
-        host_link=bandwidth / 2,
-        host_memory=total,
-        per_machine=cores,
-    )
-
-
-def _gpus(dtype: torch.dtype) -> Hardware:
-    """Links can't be measured by one process, so they are those of the table's nearest GPU."""
-    device, count = torch.device("cuda", 0), torch.cuda.device_count()
-    title, capacity = torch.cuda.get_device_name(device), memory.capacity(device)
-    like = next((gpu for name, gpu in GPUS.items() if name in title.lower()), gpu_with(0))
-    flops, bandwidth = _rates(device, dtype)
-    return replace(
-        like,
-        name=HERE,
-        description=f"this machine's {title}, measured at {flops / 1e12:,.0f} TFLOP/s, with the links of {like.name}",
-        memory=capacity,
-        narrow_flops=flops,
-        wide_flops=flops,
-        bandwidth=bandwidth,
-        host_memory=environment.host_memory().total / count,
-        per_machine=count,
-    )
-
-
-def _rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Measure the FLOP/s of matmuls, and the bandwidth on tensors that no cache holds."""
-    total, term = torch.ones(2, 2**24 if device.type == "cpu" else 2**26, device=device)
-    return matmul_rate(device, dtype), 3 * total.nbytes / fastest(lambda: total.add_(term), device)

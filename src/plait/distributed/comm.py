@@ -7,7 +7,7 @@ keeps it out of compiled code.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from math import prod
 from queue import SimpleQueue
@@ -20,9 +20,13 @@ import torch.distributed as dist
 from plait import compat
 from plait.cpu import gloo
 from plait.distributed import job, shutdown
+from plait.phases import phase
+from plait.watched import Waits, waits
 
 T = TypeVar("T")
 TensorOp = Callable[[torch.Tensor], torch.Tensor]
+Pending = Callable[[], torch.Tensor]
+"""Waits for a collective, and returns its result. On a GPU it is the stream that waits, and not the host."""
 
 
 class Group:
@@ -42,6 +46,13 @@ class Group:
     def reduce_scatter(self, parts: torch.Tensor) -> torch.Tensor:
         """Return the sum of every rank's `parts[self.rank]`."""
         return self.all_reduce(parts)[self.rank]
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> Pending:
+        return partial(self.all_reduce, tensor)
+
+    def start_reduce_scatter(self, parts: torch.Tensor) -> Pending:
+        """`parts` must stay as they are until the wait."""
+        return partial(self.reduce_scatter, parts)
 
     def broadcast(self, source: int, own: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """Return the tensor of rank `source`, which has `shape`."""
@@ -85,6 +96,20 @@ class DistGroup(Group):
         collective(own.view(-1), parts.clone(memory_format=torch.contiguous_format).view(-1), group=self._group)
         return own
 
+    def start_all_reduce(self, tensor: torch.Tensor) -> Pending:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        return partial(_wait, dist.all_reduce(total, group=self._group, async_op=True), total)
+
+    def start_reduce_scatter(self, parts: torch.Tensor) -> Pending:
+        parts = parts.contiguous()
+        if parts.is_cpu:  # gloo's own is an all-reduce, which moves twice the bytes
+            terms = torch.empty_like(parts)
+            work = dist.all_to_all_single(terms.view(-1), parts.view(-1), group=self._group, async_op=True)
+            return lambda: _wait(work, terms).sum(0)
+        own = parts.new_empty(parts.shape[1:])
+        work = compat.reduce_scatter_single(own.view(-1), parts.view(-1), group=self._group, async_op=True)
+        return partial(_wait, work, own)
+
     def broadcast(self, source: int, own: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         tensor = own.detach().contiguous() if source == self.rank else own.new_empty(shape)
         dist.broadcast(tensor, group=self._group, group_src=source)
@@ -107,6 +132,13 @@ class DistGroup(Group):
             DistGroup(get_subgroup(dist.group.WORLD, shape, (dim,))) if size > 1 else Group()
             for dim, size in enumerate(shape)
         ]
+
+
+@phase("waiting")
+@waits(Waits.FOR_RANKS)
+def _wait(work: Any, result: torch.Tensor) -> torch.Tensor:
+    work.wait()
+    return result
 
 
 def subgroup_ranks(ranks: int, shape: tuple[int, ...], dims: tuple[int, ...]) -> list[list[int]]:
@@ -169,9 +201,9 @@ def with_adjoint(tensor: torch.Tensor, forward: TensorOp, backward: TensorOp) ->
     return _WithAdjoint.apply(tensor, forward, backward)
 
 
-def reduce_from_tp_region(partial: torch.Tensor, group: Group) -> torch.Tensor:
+def reduce_from_tp_region(term: torch.Tensor, group: Group) -> torch.Tensor:
     """All-reduce in forward, and do nothing in backward: Megatron's `g`, after a row-parallel layer."""
-    return with_adjoint(partial, group.all_reduce, _unchanged)
+    return with_adjoint(term, group.all_reduce, _unchanged)
 
 
 def copy_to_tp_region(shared: torch.Tensor, group: Group) -> torch.Tensor:

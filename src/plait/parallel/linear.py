@@ -71,6 +71,13 @@ class DeferredWeightGrad(NamedTuple):
         return self.owner.wgrad(self.input, self.grad_output)
 
 
+class WgradPlaceholders(NamedTuple):
+    """Tensors without values. Their gradients carry a wgrad's operands to the function that has made them."""
+
+    input: torch.Tensor
+    grad_output: torch.Tensor
+
+
 class LinearForward:
     """The forward of one `nn.Linear` or `Conv1D`, with a field for each thing that a transform can change."""
 
@@ -79,12 +86,16 @@ class LinearForward:
         """2D and 3D tensor parallel put their distributed GEMMs here."""
         self.deferred: list[DeferredWeightGrad] | None = None
         """Under zero-bubble, backward appends to this list in place of running wgrad."""
+        self.is_overlapped = False
+        """Set where tensor parallel may run wgrad beside its collective: see `set_placeholders`."""
         self.skip_bias_add = False
         """Set where the activation after the layer adds the bias."""
         self.fused: Callable[[torch.Tensor], torch.Tensor] | None = None
         """Set where the output is a slice of one GEMM that several layers share."""
         self.quantized: QuantizedWeight | None = None
         """Set where the layer holds its frozen weight as codes."""
+        self._placeholders: WgradPlaceholders | None = None
+        self._traced_placeholders: WgradPlaceholders | None = None
         self._layer = layer
         self._is_stored_transposed = linear.output_dim(layer) == 0
 
@@ -100,9 +111,36 @@ class LinearForward:
         weight = self._layer.weight
         can_defer = weight.is_leaf and weight.requires_grad and not torch.is_autocast_enabled(input.device.type)
         deferred = self.deferred if can_defer else None
-        if deferred is None and self._is_local and not onednn.can_multiply(input, weight):
+        # A checkpointed rerun may lack the placeholders, and has to save the same tensors.
+        may_overlap = self.is_overlapped and can_defer and torch.is_grad_enabled()
+        if deferred is None and not may_overlap and self._is_local and not onednn.can_multiply(input, weight):
             return self.fprop(input, weight, bias)  # autograd's own backward will do
-        return _LinearFunction.apply(input, weight, bias, self, deferred)
+        placeholders = self.take_placeholders(input.shape[:-1]) if may_overlap else (None, None)
+        return _LinearFunction.apply(input, weight, bias, self, deferred, *placeholders)
+
+    def weight_to_overlap(self) -> torch.Tensor | None:
+        """Return the weight if backward runs its wgrad. Zero-bubble takes that off the critical path altogether."""
+        weight = None if self.quantized is not None or self.deferred is not None else self._layer.weight
+        return weight if weight is not None and weight.requires_grad else None
+
+    def new_placeholders(self, weight: torch.Tensor, tokens: torch.Size) -> list[torch.Tensor]:
+        return [weight.new_empty(()).expand(*tokens, features) for features in self._as_matrix(weight).shape]
+
+    def set_placeholders(self, placeholders: WgradPlaceholders | None) -> WgradPlaceholders | None:
+        """Have the next call leave its wgrad to their maker, and return those that were set before.
+
+        A graph gets only those that were made in it, or it would differ from that of a checkpointed rerun.
+        """
+        if torch.compiler.is_compiling():
+            placeholders, self._traced_placeholders = self._traced_placeholders, placeholders
+        else:
+            placeholders, self._placeholders = self._placeholders, placeholders
+        return placeholders
+
+    def take_placeholders(self, tokens: torch.Size) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Return the placeholders, once, unless they are for other tokens than this call's, as around a tile."""
+        own = self.set_placeholders(None)
+        return own if own is not None and own.input.shape[:-1] == tokens else (None, None)
 
     def fprop(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self._is_local:  # the bias goes into the same call, which rounds once
@@ -114,7 +152,7 @@ class LinearForward:
         return self.impl.dgrad(_flatten(grad_output), self._as_matrix(weight))
 
     def wgrad(self, input: torch.Tensor, grad_output: torch.Tensor) -> torch.Tensor:
-        input, grad_output = input.detach(), grad_output.detach()
+        input, grad_output = _flatten(input.detach()), _flatten(grad_output.detach())
         if self._is_stored_transposed and self._is_local:
             return self.impl.wgrad(grad_output, input)  # in the weight's own order, which saves autograd a copy
         return self._as_matrix(self.impl.wgrad(input, grad_output))
@@ -143,8 +181,11 @@ class _LinearFunction(torch.autograd.Function):
         bias: torch.Tensor | None,
         owner: LinearForward,
         deferred: list[DeferredWeightGrad] | None,
+        input_placeholder: torch.Tensor | None,
+        grad_output_placeholder: torch.Tensor | None,
     ) -> torch.Tensor:
         ctx.weight, ctx.owner, ctx.deferred = weight, owner, deferred
+        ctx.has_placeholders = input_placeholder is not None
         ctx.save_for_backward(input)
         return owner.fprop(input, weight, bias).detach()  # autograd forbids writing into a view that is returned here
 
@@ -157,11 +198,12 @@ class _LinearFunction(torch.autograd.Function):
             grad_input = owner.dgrad(grad_output, ctx.weight).reshape(input.shape)
         if ctx.deferred is not None:
             ctx.deferred.append(DeferredWeightGrad(owner, ctx.weight, _flatten(input), _flatten(grad_output)))
-        elif ctx.needs_input_grad[1]:
-            grad_weight = owner.wgrad(_flatten(input), _flatten(grad_output))
+        elif ctx.needs_input_grad[1] and not ctx.has_placeholders:
+            grad_weight = owner.wgrad(input, grad_output)
         if ctx.needs_input_grad[2]:
             grad_bias = _flatten(grad_output).sum(0)
-        return grad_input, grad_weight, grad_bias, None, None
+        operands = (input, grad_output) if ctx.has_placeholders else (None, None)
+        return grad_input, grad_weight, grad_bias, None, None, *operands
 
 
 class _QuantizedLinearFunction(torch.autograd.Function):
@@ -221,6 +263,14 @@ def packed_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
             if (owner.is_plain if owner else "forward" not in vars(layer)) and onednn.can_pack(layer.weight):
                 stack.enter_context(overriding(layer, forward_of(layer)))
         yield
+
+
+def allow_overlap(layer: nn.Module) -> list[LinearForward]:
+    """Take over a column-parallel layer and its adapter's matrices, so that tensor parallel can run their wgrads."""
+    owners = [linear_forward(each) for each in _plain_layers(layer)]
+    for owner in owners:
+        owner.is_overlapped = True
+    return owners
 
 
 class WeightGradStore:

@@ -30,7 +30,7 @@ from plait.models.lora_layers import (
 from plait.names import enclosing, leaf, parent
 from plait.parallel.output import TPState
 from plait.parallel.tensor import layers
-from plait.parallel.tensor.layers import TensorFn, hook_input, hook_output
+from plait.parallel.tensor.layers import RegionEntry, TensorFn, hook_input, hook_output
 from plait.parallel.tensor.sequence import SequenceParallel
 from plait.parallel.tensor.sharder import Sharder, ShardSpec
 from plait.plan.edits import COPY_TO_TP, REDUCE_FROM_TP, SYNC_STATISTICS, Edits, Sync
@@ -47,6 +47,8 @@ class TensorParallel:
         self._sequence_blocks, self._sequence = sequence_blocks, SequenceParallel(group)
         self._copy = uncompiled(partial(copy_to_tp_region, group=group))
         self._reduce = uncompiled(partial(reduce_from_tp_region, group=group))
+        self._columns: set[nn.Module] = set()
+        """The column-parallel layers, but for the head."""
 
     def apply(self, edits: Edits, head: str | None) -> TPState:
         """Shard the model, and return what the root must know about it. Hooks run in the order of adding."""
@@ -94,6 +96,8 @@ class TensorParallel:
                 self._shard_trainable_tokens(path, tokens, weight)
 
     def _column_parallel(self, path: str, layer: nn.Module, weight: ShardSpec, is_head: bool) -> None:
+        if not is_head:
+            self._columns.add(layer)
         if weight.partition.is_uneven:
             layers.repeat_kv_heads(layer, weight.partition, self._group.rank)
         # The head runs inside a loss, whose random numbers must agree, so all ranks take the first one's.
@@ -188,8 +192,12 @@ class TensorParallel:
             return
         is_reduce = sync.direction == "forward"
         is_sequence_parallel = not is_nested and enclosing(name, self._sequence_blocks) is not None
+        module = self._modules.innermost(name)  # the code of a user's wrapper must see whole values
         collective: TensorFn
-        if is_sequence_parallel:
+        if sync == COPY_TO_TP and (columns := [inner for inner in module.modules() if inner in self._columns]):
+            sequence = self._sequence if is_sequence_parallel else None
+            collective = RegionEntry(module, columns, self._group, sequence).enter
+        elif is_sequence_parallel:
             collective = (
                 self._sequence.reduce_scatter_from_tp_region if is_reduce else self._sequence.all_gather_to_tp_region
             )
@@ -198,7 +206,6 @@ class TensorParallel:
         if is_reduce or is_sequence_parallel:
             collective = self._with_fork(f"{name}.{sync}", is_reduce and is_sequence_parallel, collective)
 
-        module = self._modules.innermost(name)  # the code of a user's wrapper must see whole values
         if sync.what == "output":
             hook_output(module, collective)
         else:

@@ -5,7 +5,7 @@ in which backward and activation checkpointing reach collectives.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from plait.kernels.fp64 import at_least_fp32
 from plait.kernels.lm_head import VocabShard
 from plait.kernels.override import Forward, intercept, wrap_forward
 from plait.kernels.quantized import ABSMAX
+from plait.parallel.linear import LinearForward, WgradPlaceholders, allow_overlap
+from plait.parallel.tensor.sequence import SequenceParallel
 from plait.plan.edits import Partition, Split
 
 TensorFn = Callable[[torch.Tensor], torch.Tensor]
@@ -84,6 +86,72 @@ def with_rng_fork(root: nn.Module, key: str, rank: int | None, fn: TensorFn | No
         return fn(tensor) if fn else tensor
 
     return fork_and_apply
+
+
+class RegionEntry:
+    """Megatron's f before `module`, or the all-gather of `sequence` parallel, whose backward overlaps with wgrads.
+
+    Megatron runs wgrad beside the collective inside one linear layer. A region may have several `columns`, whose dgrads
+    all come before its one collective. So each hands the entry its wgrad's operands, as the gradients of two
+    placeholders. Autograd thus carries all the state, also out of compiled code.
+    """
+
+    def __init__(
+        self, module: nn.Module, columns: Iterable[nn.Module], group: Group, sequence: SequenceParallel | None
+    ) -> None:
+        self.gather: TensorFn = sequence.all_gather if sequence else lambda input: input
+        self.start_reduce = sequence.start_reduce_scatter if sequence else group.start_all_reduce
+        self._sequence, self._owners = sequence, [owner for layer in columns for owner in allow_overlap(layer)]
+        self._apply = uncompiled(partial(_EnterRegion.apply, self), self._empty_results)
+        module.register_forward_hook(self._leave, always_call=True)
+
+    def enter(self, input: torch.Tensor) -> torch.Tensor:
+        is_reduced = torch.is_grad_enabled() and input.requires_grad
+        weights = [owner.weight_to_overlap() if is_reduced else None for owner in self._owners]
+        whole, *placeholders = self._apply(input, *weights)
+        for index, (owner, _) in enumerate(self.with_weights(weights)):
+            owner.set_placeholders(WgradPlaceholders(placeholders[2 * index], placeholders[2 * index + 1]))
+        return whole
+
+    def with_weights(self, weights: Iterable[Any]) -> list[tuple[LinearForward, Any]]:
+        return [(owner, weight) for owner, weight in zip(self._owners, weights, strict=True) if weight is not None]
+
+    def with_placeholders(self, whole: torch.Tensor, weights: Iterable[Any]) -> tuple[torch.Tensor, ...]:
+        pairs = (owner.new_placeholders(weight, whole.shape[:-1]) for owner, weight in self.with_weights(weights))
+        return whole, *(each for pair in pairs for each in pair)
+
+    def _empty_results(self, input: torch.Tensor, *weights: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        whole = self._sequence.empty_whole(input) if self._sequence else input.new_empty(input.shape)
+        return self.with_placeholders(whole, weights)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        for owner in self._owners:
+            owner.set_placeholders(None)
+
+
+class _EnterRegion(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, entry: RegionEntry, input: torch.Tensor, *weights: torch.Tensor | None
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.entry, ctx.places = entry, [None if weight is None else place for place, weight in enumerate(weights)]
+        ctx.set_materialize_grads(False)
+        whole = entry.gather(input)
+        ctx.zeros = partial(torch.zeros, whole.shape, dtype=whole.dtype, device=whole.device)
+        return entry.with_placeholders(whole.detach(), weights)  # autograd would forbid writing into a view
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor | None, *operands: Any) -> tuple[torch.Tensor | None, ...]:
+        wgrads = [None] * len(ctx.places)
+        layers = zip(ctx.entry.with_weights(ctx.places), operands[::2], operands[1::2], strict=True)
+        wait = ctx.entry.start_reduce(ctx.zeros() if grad_output is None else grad_output)
+        try:
+            for (owner, place), layer_input, layer_grad in layers:
+                if layer_input is not None:  # or else the layer has run its wgrad itself
+                    wgrads[place] = owner.wgrad(layer_input, layer_grad)
+        finally:  # after a failure too, no collective is left under way
+            grad_input = wait()
+        return None, grad_input, *wgrads
 
 
 def make_vocab_parallel(embedding: nn.Embedding, vocabulary: VocabShard) -> None:

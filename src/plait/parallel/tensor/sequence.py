@@ -8,7 +8,7 @@ from torch import nn
 
 from plait import compat
 from plait.data.packing import MicroBatch
-from plait.distributed.comm import Group, uncompiled, with_adjoint
+from plait.distributed.comm import Group, Pending, uncompiled, with_adjoint
 from plait.parallel.output import ActivationLayout
 
 
@@ -60,8 +60,13 @@ class SequenceParallel(ActivationLayout):
         return self._length if shard.ndim > 2 else shard.shape[0] * self._group.size
 
     def _to_tp_region(self, shard: torch.Tensor) -> torch.Tensor:
-        length = self._whole_length(shard)
-        return with_adjoint(shard, lambda shard: self._all_gather(shard, length), self._reduce_scatter)
+        return with_adjoint(shard, self.all_gather, self._reduce_scatter)
+
+    def all_gather(self, shard: torch.Tensor) -> torch.Tensor:
+        return self._all_gather(shard, self._whole_length(shard))
+
+    def start_reduce_scatter(self, partial: torch.Tensor) -> Pending:
+        return self._group.start_reduce_scatter(self._shards(partial))
 
     def _from_tp_region(self, partial: torch.Tensor) -> torch.Tensor:
         length = partial.shape[-2]

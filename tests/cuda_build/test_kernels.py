@@ -1,6 +1,7 @@
 """What a CUDA build of torch shows without a GPU: that kernels compile, and that operators are as plait calls them."""
 
 import pickle
+from functools import partial
 from itertools import product
 
 import pytest
@@ -56,6 +57,20 @@ def test_the_fused_loss_compiles(dtype, size, capability, monkeypatch):
         assert kernel.asm["cubin"] and f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_MEMORY
         assert "ld.global.v4" in kernel.asm["ptx"] or size % 8, "rows that are aligned are read 16 bytes at a time"
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 64128), (torch.float16, 16753)])
+def test_the_fused_loss_of_a_shard_compiles(dtype, size, capability, monkeypatch):
+    logits, targets, ones = torch.empty(2, size, dtype=dtype), torch.zeros(2, dtype=torch.int64), torch.ones(2)
+    launches = [(partial(softmax.summarize, logits), softmax_kernel.summarize_rows)]
+    for grads in [(ones, None), (None, ones), (ones, ones)]:
+        launch = partial(softmax.differentiate, logits, targets, *grads, ones, grads[1])
+        launches.append((launch, softmax_kernel.differentiate_rows))
+    for launch, source in launches:
+        kernel = compiled(launch, capability, monkeypatch, source)
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_MEMORY
+        assert "ld.global.v4" in kernel.asm["ptx"] or size % 8
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -172,11 +172,30 @@ def score_rows(logits, targets, of_picked, of_entropy, picked, entropies, grad_l
         grad_logits.copy_(gradient)
 
 
+def summarize_rows(logits, summaries, size):
+    values = logits.float().clamp(min=-1e30)
+    largest, argmax = values.max(-1)
+    torch.stack([values.logsumexp(-1), largest, argmax, (values.softmax(-1) * values).sum(-1)], out=summaries)
+
+
+def differentiate_rows(logits, targets, of_picked, of_entropy, logsumexps, entropies, grad_logits, size):
+    logprobs = logits.float().clamp(min=-1e30) - logsumexps[:, None]
+    gradient = torch.zeros_like(logprobs)
+    if of_picked is not None:
+        gradient += of_picked[:, None] * ((torch.arange(size) == targets[:, None]).float() - logprobs.exp())
+    if of_entropy is not None:
+        gradient -= of_entropy[:, None] * logprobs.exp() * (logprobs + entropies[:, None])
+    grad_logits.copy_(gradient)
+
+
+_FOR_MANY_ROWS = {each.__name__: each for each in (score_rows, summarize_rows, differentiate_rows)}
+
+
 def _launch_triton(kernel, *args, grid, interpret=InterpretedFunction.run, **options):
     assert all(each.is_cuda for each in args if isinstance(each, torch.Tensor)), "Triton can't read a CPU tensor"
     args = tree_map_only(torch.Tensor, host_view, args)
-    if kernel.fn.__name__ == score_rows.__name__ and grid[0] > INTERPRETED_ROWS:
-        return score_rows(*args)
+    if kernel.fn.__name__ in _FOR_MANY_ROWS and grid[0] > INTERPRETED_ROWS:
+        return _FOR_MANY_ROWS[kernel.fn.__name__](*args)
     if kernel.fn.__name__ in FORMULAS:
         return FORMULAS[kernel.fn.__name__](*args)
     return interpret(kernel, *args, grid=grid, **options)

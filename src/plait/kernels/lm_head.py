@@ -55,19 +55,67 @@ class VocabShard:
 
     def log_softmax(self, logits: Tensor, may_overwrite: bool = False) -> Tensor:
         """Normalize this shard's logits over the whole vocabulary."""
-        return self.predict(logits, may_overwrite)[0] if self.group.size > 1 else _log_softmax(logits, may_overwrite)
+        if self.group.size > 1:
+            return self.predict(logits, may_overwrite)[0]
+        return _normalize(torch.log_softmax, logits, may_overwrite)
 
     def predict(self, logits: Tensor, may_overwrite: bool = False) -> tuple[Tensor, Tensor]:
-        """Return `log_softmax`, and the argmax over the whole vocabulary. The ranks exchange three numbers a token."""
+        """Return `log_softmax`, and the argmax over the whole vocabulary."""
         index = _argmax(logits)
         if self.group.size == 1:
-            return _log_softmax(logits, may_overwrite), index[:, 0]
+            return _normalize(torch.log_softmax, logits, may_overwrite), index[:, 0]
         largest = logits.gather(1, index)
-        logprobs = _log_softmax(logits, may_overwrite)
-        own = largest - logprobs.gather(1, index), largest, index + self.own.start  # fp32 holds ids up to 2**24
+        logprobs = _normalize(torch.log_softmax, logits, may_overwrite)
+        logsumexps, predictions = self._compare(largest - logprobs.gather(1, index), largest, index)
+        return logprobs.add_(logsumexps.log_softmax(0)[self.group.rank]), predictions[:, 0]
+
+    def score(
+        self, logits: Tensor, targets: Tensor, weights: Tensor | None, may_overwrite: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what `pick` would, the argmax, and the gradient of the cross-entropies times a column of `weights`.
+
+        It takes one exponential for each logit, where `log_softmax` and `exp` would take two.
+        """
+        (target, is_local), index = self.locate(targets[:, None]), _argmax(logits)
+        picked, largest = (logits.gather(1, each).to(at_least_fp32(logits.dtype)) for each in (target, index))
+        grad = _normalize(torch.softmax, logits, may_overwrite)
+        largest_logprobs, factors = grad.gather(1, index).log_(), weights  # this probability can't underflow
+        if self.group.size > 1:
+            logsumexps, index = self._compare(largest - largest_logprobs, largest, index)
+            log_shares = logsumexps.log_softmax(0)[self.group.rank]
+            largest_logprobs += log_shares
+            factors = log_shares.exp() if weights is None else log_shares.exp() * weights
+        logprobs = picked - largest + largest_logprobs
+        at_target = logprobs.expm1().where(is_local, logprobs.exp())
+        grad = grad if factors is None else grad.mul_(factors)
+        grad.scatter_(1, target, at_target if weights is None else at_target * weights)
+        return logprobs.where(is_local, 0)[:, 0], index[:, 0], grad
+
+    def score_fused(
+        self, logits: Tensor, targets: Tensor, grad_logprobs: Tensor | None, grad_entropy: Tensor | None, entropy: bool
+    ) -> softmax.Scores:
+        """Return `softmax.score` over the whole vocabulary, with log-probabilities as `pick` gives them.
+
+        It joins the collectives of `predict` and `entropy`, so each rank decides alone whether to use the kernels.
+        """
+        own = softmax.summarize(logits)
+        by_rank, predictions = self._compare(own.logsumexps, own.largest, own.argmax)
+        logsumexps = by_rank.logsumexp(0)
+        index, is_local = self.locate(targets)
+        logprobs = (logits.gather(1, index[:, None])[:, 0] - logsumexps).where(is_local, 0)
+        entropies = grad_logits = logits.new_empty(0)
+        if entropy:
+            entropies = self.group.all_reduce((own.logsumexps - logsumexps).exp() * (logsumexps - own.means))
+        if grad_logprobs is not None or grad_entropy is not None:
+            inputs = logits, targets - self.own.start, grad_logprobs, grad_entropy
+            grad_logits = softmax.differentiate(*inputs, logsumexps, entropies if entropy else None)
+        return softmax.Scores(logprobs, entropies, grad_logits, predictions)
+
+    def _compare(self, logsumexps: Tensor, largest: Tensor, argmax: Tensor) -> tuple[Tensor, Tensor]:
+        """Exchange these three numbers a token. Return all shards' logsumexps, and the whole vocabulary's argmax."""
+        own = logsumexps, largest, argmax + self.own.start  # fp32 holds ids up to 2**24
         logsumexps, largest, tokens = self.group.all_gather(torch.stack(own)).unbind(1)
-        first = tokens.where(largest == largest.amax(0), self.size).amin(0)
-        return logprobs.add_(logsumexps.log_softmax(0)[self.group.rank]), first[:, 0].long()
+        return logsumexps, tokens.where(largest == largest.amax(0), self.size).amin(0).long()
 
     def entropy(self, logprobs: Tensor) -> Tensor:
         return self.group.all_reduce(torch.special.entr(logprobs.exp()).sum(-1))
@@ -79,10 +127,10 @@ class VocabShard:
         return reduce_from_tp_region(nn.functional.pad(logits, (self.own.start, self.size - self.own.stop)), self.group)
 
 
-def _log_softmax(logits: Tensor, may_overwrite: bool) -> Tensor:
+def _normalize(function: Callable[..., Tensor], logits: Tensor, may_overwrite: bool) -> Tensor:
     if may_overwrite and logits.is_cpu and logits.dtype == at_least_fp32(logits.dtype):
-        return torch.log_softmax(logits, -1, out=logits)
-    return logits.log_softmax(-1, dtype=at_least_fp32(logits.dtype))
+        return function(logits, -1, out=logits)
+    return function(logits, -1, dtype=at_least_fp32(logits.dtype))
 
 
 def _argmax(logits: Tensor) -> Tensor:
@@ -130,12 +178,25 @@ class LMHead:
             yield slice(len(hidden) * chunk // count, len(hidden) * (chunk + 1) // count)
 
     def can_fuse_softmax(self, logits: Tensor) -> bool:
-        """Return whether one GPU kernel can compute the scores and the gradient of these logits."""
-        if not logits.is_cuda:
-            return False
-        is_sharded = self.vocabulary.group.size > 1 or self.has_padding
-        skip_reason = "tensor ranks split the logits between them" if is_sharded else None
-        return fast_paths.applies(FastPath.FUSED_LOSS, skip_reason) and softmax.is_supported(logits)
+        """Return whether GPU kernels can compute the scores and the gradient of these logits."""
+        return softmax.is_supported(logits, self._may_lack_targets)
+
+    def score_fused(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        grad_logprobs: Tensor | None = None,
+        grad_entropy: Tensor | None = None,
+        entropy: bool = False,
+    ) -> softmax.Scores:
+        if not self._may_lack_targets:
+            return softmax.score(logits, targets, grad_logprobs, grad_entropy)
+        entropy |= grad_entropy is not None
+        return self.vocabulary.score_fused(logits, targets, grad_logprobs, grad_entropy, entropy)
+
+    @property
+    def _may_lack_targets(self) -> bool:
+        return self.vocabulary.group.size > 1 or self.has_padding
 
 
 # --- The loss ---
@@ -170,25 +231,23 @@ class _CrossEntropySum(torch.autograd.Function):
         ctx: Any, head: LMHead, targets: Tensor, predictions: Tensor, scale: float, hidden: Tensor, *_: Tensor
     ) -> Tensor:
         """It also fills `predictions`."""
-        total = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype))
+        total, vocabulary = hidden.new_zeros((), dtype=at_least_fp32(hidden.dtype)), head.vocabulary
 
         def logits_grad(logits: Tensor, chunk: slice, may_overwrite: bool) -> Tensor:
+            def weights(factor: float) -> Tensor:
+                alike = total.new_full((len(logits),), factor)
+                return alike.where(targets[chunk] >= 0, 0) if head.has_padding else alike
+
             if head.can_fuse_softmax(logits):
-                scores = softmax.score(logits, targets[chunk], total.new_full((len(logits),), -scale))
-                total.sub_(scores.target_logprobs.sum())
-                predictions[chunk] = scores.predictions
-                return scores.grad_logits
-            logprobs, predictions[chunk] = head.vocabulary.predict(logits, may_overwrite)
-            index, is_local = head.vocabulary.locate(targets[chunk, None])
-            target_logprobs = logprobs.gather(1, index)
-            total.sub_(target_logprobs.where(is_local, 0).sum())
-            grad = logprobs.exp_().scatter_(1, index, target_logprobs.expm1().where(is_local, target_logprobs.exp()))
-            if head.has_padding:
-                grad.mul_(targets[chunk, None] >= 0)
-            return grad if scale == 1 else grad.mul_(scale)
+                logprobs, _, grad, predictions[chunk] = head.score_fused(logits, targets[chunk], weights(-scale))
+            else:
+                column = weights(scale)[:, None] if scale != 1 or head.has_padding else None
+                logprobs, predictions[chunk], grad = vocabulary.score(logits, targets[chunk], column, may_overwrite)
+            total.sub_(logprobs.sum())
+            return grad
 
         ctx.gradients = chunked_backward(head, hidden, logits_grad)
-        return head.vocabulary.group.all_reduce(total)
+        return vocabulary.group.all_reduce(total)
 
     @staticmethod
     @once_differentiable
@@ -218,16 +277,17 @@ class _TokenScores(torch.autograd.Function):
         vocabulary = ctx.head.vocabulary
 
         def logits_grad(logits: Tensor, chunk: slice, may_overwrite: bool) -> Tensor:
+            of_logprobs, of_entropy = (None if grad is None else grad[chunk] for grad in (grad_logprobs, grad_entropy))
             if ctx.head.can_fuse_softmax(logits):
-                grad_outputs = (None if grad is None else grad[chunk] for grad in (grad_logprobs, grad_entropy))
-                return softmax.score(logits, targets[chunk], *grad_outputs).grad_logits
+                return ctx.head.score_fused(logits, targets[chunk], of_logprobs, of_entropy).grad_logits
+            dtype = at_least_fp32(logits.dtype)
+            weights = logits.new_zeros(len(logits), 1, dtype=dtype) if of_logprobs is None else of_logprobs[:, None]
+            if of_entropy is None:
+                return vocabulary.score(logits, targets[chunk], -weights, may_overwrite)[2]
             # d log p_t = onehot - p, and d H = -p (log p + H).
             logprobs = vocabulary.log_softmax(logits, may_overwrite)
-            weights = logprobs.new_zeros(len(logprobs), 1) if grad_logprobs is None else grad_logprobs[chunk, None]
-            factor = -weights
-            if grad_entropy is not None:
-                finite = logprobs.clamp_min(-1e4)  # a banned token has -inf, and probability 0
-                factor = factor - grad_entropy[chunk, None] * (finite + vocabulary.entropy(logprobs)[:, None])
+            finite = logprobs.clamp_min(-1e4)  # a banned token has -inf, and probability 0
+            factor = -weights - of_entropy[:, None] * (finite + vocabulary.entropy(logprobs)[:, None])
             index, is_local = vocabulary.locate(targets[chunk, None])
             return logprobs.exp_().mul_(factor).scatter_add_(1, index, weights.where(is_local, 0))
 
@@ -236,7 +296,8 @@ class _TokenScores(torch.autograd.Function):
 
 def _score(head: LMHead, logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Any]:
     if head.can_fuse_softmax(logits):
-        return softmax.score(logits, targets)[:2]
+        scores = head.score_fused(logits, targets, entropy=entropy)
+        return scores.target_logprobs, scores.entropies if entropy else 0
     logprobs = head.vocabulary.log_softmax(logits)
     del logits
     return head.vocabulary.pick(logprobs, targets), head.vocabulary.entropy(logprobs) if entropy else 0
@@ -244,7 +305,7 @@ def _score(head: LMHead, logits: Tensor, targets: Tensor, entropy: bool) -> tupl
 
 def _predict(head: LMHead, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     if head.can_fuse_softmax(logits):
-        scores = softmax.score(logits, targets)
+        scores = head.score_fused(logits, targets)
         return scores.target_logprobs, scores.predictions
     logprobs, predictions = head.vocabulary.predict(logits)
     return head.vocabulary.pick(logprobs, targets), predictions

@@ -447,7 +447,7 @@ class _RankMemory:
         targets = max(1, ceil(tokens if self.layout.share_prefixes else tokens * self.micro.targets))
         width = max(1, round(head.max_width)) * (CHUNK_DIVISOR if self.teacher else 1)
         chunk = targets / count_chunks(targets, width, 1, stats.device)
-        is_fused = not self._is_cpu and size == 2 and self.layout.tensor == 1
+        is_fused = not self._is_cpu and size == 2
         is_in_place = self._is_cpu and size == self._master and not self._tp.is_nd
         is_in_place &= not self.layout.share_prefixes  # such runs read `out.logprobs`, which takes copies
         each = 2 * size if is_fused else size if is_in_place else size + 2 * self._master

@@ -24,7 +24,10 @@ limit_kernel_caches()
 
 def is_worthwhile(matrix: Tensor) -> bool:
     """Return whether oneDNN can speed up products with a matrix of this size and dtype on this processor."""
-    return matrix.dtype == torch.float32 and matrix.numel() >= _SMALLEST_MATRIX and _has_avx512()
+    if matrix.dtype != torch.float32 or matrix.numel() < _SMALLEST_MATRIX:
+        return False
+    # Of the LM head's three products, the forward one is faster with only AVX2 too.
+    return _has_avx512() or (matrix.shape[-1] > _LONGEST_WHOLE and matrix.stride(0) == 1 and _has_avx2())
 
 
 def can_multiply(rows: Tensor, matrix: Tensor) -> bool:
@@ -114,6 +117,11 @@ def _has_avx512() -> bool:
 
 
 @cache
+def _has_avx2() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+@cache
 def _matches_torch() -> bool:
     def test() -> bool:
         left, right, (bias, *_) = torch.randn(75, 37, dtype=torch.float32, device="cpu").split([37, 37, 1])
@@ -134,5 +142,4 @@ def _packing_matches_torch() -> bool:
         rows, weight, (bias, *_) = torch.randn(43, 37, dtype=torch.float32, device="cpu").split([5, 37, 1])
         return is_close(pack(weight)(rows[:, None], bias)[:, 0], rows.double() @ weight.double().T + bias, 1e-6)
 
-    is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and passes_self_test("Packing weights for oneDNN", test, torch.device("cpu"))
+    return _has_avx2() and passes_self_test("Packing weights for oneDNN", test, torch.device("cpu"))

@@ -179,7 +179,7 @@ class LMHead:
 
     def can_fuse_softmax(self, logits: Tensor) -> bool:
         """Return whether GPU kernels can compute the scores and the gradient of these logits."""
-        return softmax.is_supported(logits, self._may_lack_targets)
+        return logits.is_cuda and softmax.is_supported(logits, self._may_lack_targets)
 
     def score_fused(
         self,

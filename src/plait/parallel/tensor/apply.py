@@ -28,7 +28,7 @@ from plait.models.lora_layers import (
     lora_weight_along,
 )
 from plait.names import enclosing, leaf, parent
-from plait.parallel.output import TPState
+from plait.parallel.output import ActivationLayout, TPState
 from plait.parallel.tensor import layers
 from plait.parallel.tensor.layers import RegionEntry, TensorFn, hook_input, hook_output
 from plait.parallel.tensor.sequence import SequenceParallel
@@ -66,7 +66,7 @@ class TensorParallel:
         head_spec = specs.get(f"{head}.weight")
         return TPState(
             head_spec.vocab_shard(self._group) if head_spec else None,
-            self._sequence,
+            self._sequence if self._sequence_blocks else ActivationLayout(),
             {module: self._group.size for region in regions for module in region.modules()},
         )
 

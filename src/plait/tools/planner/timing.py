@@ -365,7 +365,7 @@ class _RankTiming:
         return releases_freed_memory(self._layout, self.hardware.device) * _FAULT_PASSES * made / self._bandwidth
 
     def _tensor_traffic(self, recomputed: Counts) -> tuple[float, float]:
-        """Return the bytes and the seconds for a micro-batch. None of this overlaps with compute."""
+        """Return the bytes and the seconds for a micro-batch. What wgrads hide of it isn't subtracted."""
         tp, own, tokens = self._tp, self.own, self._micro.tokens
         if tp.inner == 1:
             return 0, 0

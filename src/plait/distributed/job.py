@@ -301,6 +301,14 @@ def abort_collectives() -> None:
             shutdown.abortable_groups.ask_to_abort(store)
 
 
+def are_collectives_aborted() -> bool:
+    """Return whether any rank has asked for that. A peer may close its connections before this rank does."""
+    groups, store = shutdown.abortable_groups, _connection.store
+    with suppress(RuntimeError):
+        return groups.are_aborted or (store is not None and groups.is_asked(store))
+    return False
+
+
 def peer_failure() -> PlaitError | None:
     """Return the error with which another rank under torchrun or srun has exited, if one has."""
     return _connection.watchdog.peer_failure if _connection.watchdog else None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from plait.distributed import job, mesh, shutdown
+from plait.distributed import job, mesh
 from plait.distributed.sync import all_gather_errors, picklable_error
 from plait.errors import RankLost, has_origin
 from plait.watched import Waits, waits
@@ -25,7 +25,7 @@ def gather_after_failure(error: BaseException, report: T) -> tuple[BaseException
     """
     if dist.get_world_size() == 1:
         return error, [report]
-    is_secondary = shutdown.abortable_groups.are_aborted or isinstance(error, RankLost)
+    is_secondary = job.are_collectives_aborted() or isinstance(error, RankLost)
     # Only the rank that raised an error can tell whether the abort caused it, so it is trusted before a copy.
     priority = is_secondary, has_origin(error)
     picklable, answers = picklable_error(error, dist.get_rank()), list[tuple[Exception, Any]]()

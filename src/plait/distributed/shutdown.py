@@ -145,9 +145,12 @@ class AbortableGroups:
     def ask_to_abort(self, store: dist.Store) -> None:
         store.set(f"abort/{self.number}", "")
 
+    def is_asked(self, store: dist.Store) -> bool:
+        return store.check([f"abort/{self.number}"])
+
     def abort_if_asked(self, store: dist.Store) -> None:
         """Abort the groups if any rank has asked for it. The watchdog calls this while the main thread waits."""
-        if self.are_aborted or not store.check([f"abort/{self.number}"]):
+        if self.are_aborted or not self.is_asked(store):
             return
         self.are_aborted = True
         for group in (group for group in self.members if group.size() > 1):

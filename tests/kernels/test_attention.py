@@ -8,7 +8,7 @@ import plait
 from plait import Layout, fast_paths
 from plait.fast_paths import FastPath
 from plait.kernels import blockwise_attention, flash
-from plait.kernels.attention import causal_sdpa
+from plait.kernels.attention import _attend_by_sequence
 from tests.support.attention import VARIANTS, tiny_variant
 from tests.support.batches import ragged
 from tests.support.generation import GREEDY, new_tokens, prompts, reference_tokens
@@ -125,9 +125,12 @@ def test_token_types_that_let_tokens_see_later_ones(wrapper, text):
 
 @pytest.mark.parametrize("length", [97, 150, 512])
 def test_the_cpus_blocks_of_queries_give_one_causal_call(length):
-    qkv = [states.transpose(0, 1)[None] for states in inputs([length], value_dim=6)]
-    whole = torch.nn.functional.scaled_dot_product_attention(*qkv, is_causal=True, scale=0.7, enable_gqa=True)
-    results = [
-        [each, *torch.autograd.grad(each.sin().sum(), qkv)] for each in (causal_sdpa(*qkv, 0.7), whole.transpose(1, 2))
-    ]
+    lengths = [5, length, length, 1]
+    qkv, wholes = inputs(lengths, value_dim=6), []
+    for row in zip(*(states.transpose(0, 1)[None].split(lengths, dim=2) for states in qkv), strict=True):
+        wholes.append(
+            torch.nn.functional.scaled_dot_product_attention(*row, is_causal=True, scale=0.7, enable_gqa=True)
+        )
+    outputs = _attend_by_sequence(qkv, lengths, 0.7, 0.0), torch.cat(wholes, dim=2)[0].transpose(0, 1)
+    results = [[each, *torch.autograd.grad(each.sin().sum(), qkv)] for each in outputs]
     torch.testing.assert_close(*results, rtol=0, atol=1e-12)

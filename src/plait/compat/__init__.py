@@ -42,6 +42,9 @@ is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
 tensor_version: Callable[[torch.Tensor], int] = attrgetter("_version")
 """Returns how often a tensor has been written in place."""
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+"""SDPA's CPU kernel, which returns its output and logsumexp."""
+cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 onednn_linear: Callable[..., torch.Tensor] = nn.functional.linear
 if hasattr(torch.ops.mkldnn, "_linear_pointwise"):  # not every build has oneDNN
     onednn_linear = partial(torch.ops.mkldnn._linear_pointwise, attr="none", scalars=[], algorithm="")
@@ -144,19 +147,6 @@ def efficient_backward(grad_output: Any, output: Any, logsumexp: Any, qkv: Seque
     return torch.ops.aten._scaled_dot_product_efficient_attention_backward(
         grad_output, *qkv, None, output, logsumexp, no_seed, no_seed, 0.0, wanted, True, scale=scale
     )[:3]
-
-
-def cpu_flash_forward(qkv: Sequence[Any], is_causal: bool, scale: float) -> Any:
-    """Run SDPA's CPU kernel, and return its output and logsumexp."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, is_causal, scale=scale)
-
-
-def cpu_flash_backward(
-    grad_output: Any, output: Any, logsumexp: Any, qkv: Sequence[Any], is_causal: bool, scale: float
-) -> Any:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        grad_output, *qkv, output, logsumexp, 0.0, is_causal, scale=scale
-    )
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:

@@ -215,35 +215,89 @@ def _cpu_has_kernel(mask: VarlenMask, key: Tensor, value: Tensor) -> bool:
 def _attend_by_sequence(qkv_THD: list[Tensor], lengths: list[int], scale: float, dropout: float) -> Tensor:
     """Neighbouring sequences of one length share a call."""
     runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+    has_kernel = all(states.is_cpu and states.numel() and states.stride(2) == 1 for states in qkv_THD)
+    if has_kernel and not dropout and len(calls := list(_cpu_calls(runs))) > len(runs):
+        output: Tensor = _AttentionInCalls.apply(calls, scale, *qkv_THD)
+        return output
     sizes, outputs = [count * length for count, length in runs], []
     for shape, *run in zip(runs, *(states.split(sizes) for states in qkv_THD), strict=True):
         query, key, value = (states.unflatten(0, shape).transpose(1, 2) for states in run)
         if dropout:
             output = causal_attention(query, key, value, scale, dropout)
         else:
-            output = causal_sdpa(query, key, value, scale)
+            output = nn.functional.scaled_dot_product_attention(
+                query, key, value, is_causal=True, scale=scale, enable_gqa=True
+            ).transpose(1, 2)
         outputs.append(output.flatten(0, 1))
     return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs)
 
 
-def causal_sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Attend from `[batch, heads, length, head_dim]` to `[batch, length, heads, head_dim]`.
+class _CpuCall(NamedTuple):
+    """The queries from `start` to `stop` of some `sequences`, which have one length and begin at token `first`."""
 
-    The CPU's kernel skips masked keys only in whole blocks, so a shorter sequence is given to it in parts.
-    """
-    if not (query.is_cpu and 1.5 * _QUERIES_AT_ONCE < query.shape[2] <= _CPU_KERNEL_BLOCK):
-        return nn.functional.scaled_dot_product_attention(
-            query, key, value, is_causal=True, scale=scale, enable_gqa=True
-        ).transpose(1, 2)
-    outputs, seen = [], 0
-    for queries in query.split(_QUERIES_AT_ONCE, dim=2):
-        seen += queries.shape[2]
-        mask = _causal_bias(query.dtype)[-queries.shape[2] :, -seen:]
-        output = nn.functional.scaled_dot_product_attention(
-            queries, key[:, :, :seen], value[:, :, :seen], mask, scale=scale, enable_gqa=True
-        )
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1)
+    first: int
+    sequences: int
+    length: int
+    start: int
+    stop: int
+
+    def queries(self, states_THD: Tensor) -> Tensor:
+        return self._view(states_THD, self.start)
+
+    def keys(self, states_THD: Tensor) -> Tensor:
+        return self._view(states_THD, 0)
+
+    def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        return [self.queries(query), self.keys(key), self.keys(value)]
+
+    def options(self, scale: float, dtype: torch.dtype) -> dict[str, Any]:
+        """The kernel's own causal mask can't be shifted, so later queries get a bias."""
+        bias = _causal_bias(dtype)[self.start - self.stop :, -self.stop :] if self.start else None
+        return {"dropout_p": 0.0, "is_causal": bias is None, "attn_mask": bias, "scale": scale}
+
+    def _view(self, states_THD: Tensor, start: int) -> Tensor:
+        """Return `[sequences, heads, tokens, head_dim]`."""
+        own = states_THD.narrow(0, self.first, self.sequences * self.length).unflatten(0, (self.sequences, -1))
+        return own[:, start : self.stop].transpose(1, 2)
+
+
+def _cpu_calls(runs: list[tuple[int, int]]) -> Iterator[_CpuCall]:
+    """The CPU's kernel skips masked keys only in whole blocks, so a shorter sequence is given to it in parts."""
+    first = 0
+    for count, length in runs:
+        step = _QUERIES_AT_ONCE if 1.5 * _QUERIES_AT_ONCE < length <= _CPU_KERNEL_BLOCK else max(1, length)
+        for start in range(0, length, step):
+            yield _CpuCall(first, count, length, start, min(length, start + step))
+        first += count * length
+
+
+class _AttentionInCalls(torch.autograd.Function):
+    """Autograd would save each call's output beside the whole, and pad each call's gradients to whole sequences."""
+
+    @staticmethod
+    def forward(ctx: Any, calls: list[_CpuCall], scale: float, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output, logsumexps = query.new_empty(query.shape), []
+        for call in calls:
+            inputs = call.inputs(query, key, value)
+            own, logsumexp = compat.cpu_flash_forward(*inputs, **call.options(scale, query.dtype))
+            call.queries(output).copy_(own)
+            logsumexps.append(logsumexp)
+        ctx.calls, ctx.scale = calls, scale
+        ctx.save_for_backward(query, key, value, output, *logsumexps)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, *logsumexps = ctx.saved_tensors
+        grad_query = query.new_empty(query.shape)
+        grad_key, grad_value = key.new_zeros(key.shape), value.new_zeros(value.shape)
+        for call, logsumexp in zip(ctx.calls, logsumexps, strict=True):
+            inputs = call.queries(grad_output), *call.inputs(query, key, value), call.queries(output), logsumexp
+            own = compat.cpu_flash_backward(*inputs, **call.options(ctx.scale, query.dtype))
+            call.queries(grad_query).copy_(own[0])
+            call.keys(grad_key).add_(own[1])
+            call.keys(grad_value).add_(own[2])
+        return None, None, grad_query, grad_key, grad_value
 
 
 @cache

@@ -25,7 +25,8 @@ def forward(qkv: Sequence[Tensor], options: AttentionOptions) -> Results:
     output, logsumexp = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=at_least_fp32(query.dtype))
     for queries, keys, is_causal in _calls(len(query), options):
         inputs = [_heads_first(each) for each in (query[queries], key[keys], value[keys])]
-        own, own_logsumexp = map(_tokens_first, compat.cpu_flash_forward(inputs, is_causal, options.scale))
+        found = compat.cpu_flash_forward(*inputs, 0.0, is_causal, scale=options.scale)
+        own, own_logsumexp = map(_tokens_first, found)
         if is_causal:
             output[queries], logsumexp[queries] = own, own_logsumexp
         else:
@@ -43,7 +44,7 @@ def backward(
         spans = queries, keys, keys
         grad, output, logsumexp = (_heads_first(each[queries]) for each in by_query)
         inputs = [_heads_first(each[span]) for each, span in zip(qkv, spans, strict=True)]
-        found = compat.cpu_flash_backward(grad, output, logsumexp, inputs, is_causal, options.scale)
+        found = compat.cpu_flash_backward(grad, *inputs, output, logsumexp, 0.0, is_causal, scale=options.scale)
         for total, span, own in zip(grads, spans, found, strict=True):
             total[span] += _tokens_first(own)
     return grads

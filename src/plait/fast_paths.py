@@ -17,6 +17,7 @@ class FastPath(StrEnum):
     ATTENTION_BY_ROW = "Attention by row"
     SHARED_PREFIXES = "Computing a shared prefix once"
     CHUNKED_HEAD = "Running the head in chunks"
+    LAST_LAYER_AT_TARGETS = "Running the last layer only where it predicts targets"
     GROUPED_EXPERTS = "Running experts in grouped products"
     MASKS_WITHOUT_SYNC = "Making masks without waiting for the GPU"
     FLASH_ATTENTION = "Flash attention"
@@ -32,6 +33,7 @@ class FastPath(StrEnum):
     FUSED_OPTIMIZER = "The fused optimizer"
     OFFLOAD_OVERLAP = "Overlapping offload's transfers with compute"
     DECODE_GRAPH = "Replaying decode steps as CUDA graphs"
+    FUSED_POINTWISE = "The CPU's fused RMSNorm and SwiGLU"
     ONEDNN = "Multiplying through oneDNN"
 
 

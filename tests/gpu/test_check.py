@@ -50,6 +50,7 @@ def test_a_model_that_is_too_large_to_build_gets_every_fast_path(tmp_path):
     off = {name for name, status in report["fast_paths"].items() if not status["on"]}
     unused = {"onednn", "efficient_attention", "recurrent_kernels", "grouped_experts", "decode_graph"}
     unused |= {"torch_grouped_mm", "triton_grouped_mm", "kept_attention", "shared_prefixes"}
+    unused |= {"last_layer_at_targets", "fused_pointwise"}
     assert off == {*unused, *["cudnn_attention"] * (not HAS_CUDNN)}
     assert "layout.zero=3 layout.recompute=1" in report["remarks"][0]  # which only the full model needs
     for what in ("loss", "gradients", "norm"):

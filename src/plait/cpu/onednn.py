@@ -44,6 +44,11 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return _matmul(left, right, bias)
 
 
+def matmul_narrow(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Return `rows @ matrix` without gradients, where the rows are the large operand, as beside LoRA's matrices."""
+    return _gemm(rows, matrix) if can_multiply(matrix.T, rows) else rows @ matrix
+
+
 def matmul_transposed(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """Return `left.T @ right`, as for a weight's gradient. If `total` is given, add the product into it."""
     is_large = left.shape[1] * right.shape[1] >= _SMALLEST_MATRIX and len(left) >= _FEWEST_ROWS

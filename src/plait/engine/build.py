@@ -80,6 +80,8 @@ def build(resolved: Resolved, heads: Mapping[str, nn.Module], mesh: Mesh, seed: 
         stage_deps=probe.stage_deps,
         context=probe.context,
         tiled=probe.tiled,
+        only_at_targets=probe.only_at_targets,
+        block_parameters=probe.block_parameters or count_block_parameters(hf_model),
         dropout=dropout,
         compile=compiles,
         in_fp32=source.in_fp32,

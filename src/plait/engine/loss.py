@@ -89,6 +89,8 @@ class LossCaller(ABC):
         self._error: Exception | None = None
         self.expert_counts: torch.Tensor | None = None
         """If it is set, forward passes add the tokens that each expert gets. `totals` brings it to the host."""
+        self.reads_only_targets = False
+        """A user's function may read the hidden states or logits of any token."""
 
     @phase("loss")
     def __call__(self, indices: list[int], output: Any) -> torch.Tensor | None:
@@ -136,7 +138,7 @@ class LossAccumulator(LossCaller):
         scale: float = 1.0,
     ) -> None:
         super().__init__(batch, device, loss_group)
-        self._function, self._scale = function, scale
+        self._function, self._scale, self.reads_only_targets = function, scale, function is None
         self._sum: Any = 0.0
         self._count: Any = 0.0
         self._correct: Any = 0.0 if function is None else nan

@@ -322,7 +322,7 @@ class ScheduleRunner:
             micro_batch = self._split.local.micro_batch(action.micro_batch, self._device)
         received = self._receive(action, stage.index - 1) if stage.index else None
         context = MicroBatchContext(micro_batch, stage, partial(self._loss, micro_batch.indices), received)
-        context.expert_counts = self._loss.expert_counts
+        context.expert_counts, context.reads_only_targets = self._loss.expert_counts, self._loss.reads_only_targets
         self._in_flight[stage.index, action.micro_batch] = context, self._model.root(context)
         if context.to_send is not None:
             self._outgoing[action._replace(stage=stage.index + 1)] = context.to_send

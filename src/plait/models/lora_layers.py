@@ -33,10 +33,15 @@ class LoraAdapter:
         layer.lora_adapter, self.scale, self.is_on = self, scale, True
         self.reduce_partial: Callable[[torch.Tensor], torch.Tensor] = lambda low_rank: low_rank
         """Where the input's features are sharded over a mesh, this sums A's partial outputs."""
-        layer.register_forward_hook(self._add, with_kwargs=True)
+        self.is_fused = False
+        """Set where the layer's forward adds the term, in place of the hook."""
+        layer.register_forward_hook(self._hook, with_kwargs=True)
 
-    def _add(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
-        return self._adapt(layer, (*args, *kwargs.values())[0], output) if self.is_on else output
+    def add(self, layer: Any, input: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        return self._adapt(layer, input, output) if self.is_on else output
+
+    def _hook(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
+        return output if self.is_fused else self.add(layer, (*args, *kwargs.values())[0], output)
 
     def _adapt(self, layer: Any, input: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         return output + self._update(layer, layer.lora_dropout(input.to(layer.lora_A.weight.dtype))).to(output.dtype)

@@ -1,19 +1,23 @@
-"""The plan's `fuse`: one GEMM for sibling projections, or a bias added inside the activation that follows it.
+"""Fusions: the plan's, of sibling projections or of a bias and its activation, and on the CPU norms and SwiGLU.
 
 Each module stays where the model's own forward calls it, and only its work moves.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.activations import SiLUActivation
 
+from plait import fast_paths
 from plait.errors import Refusal
+from plait.fast_paths import FastPath
 from plait.kernels.fp64 import force_fp64
 from plait.kernels.override import replace_forward
+from plait.kernels.pointwise import RMSNorm, as_rms_norm, fuse_rms_norm, fuse_silu_gate
 from plait.models import linear
 from plait.models.dora import get_dora_adapter
 from plait.models.lora_layers import in_weight_order
@@ -23,6 +27,9 @@ from plait.parallel.linear import linear_forward
 from plait.parallel.sharding import ParamSpec, ShardingTable, concatenate
 from plait.plan.edits import Edits, Fuse, Recompute, Split
 from plait.plan.plan import of_kind
+
+_FEWEST_PARAMETERS = 2**19
+"""In smaller blocks, the Python around a fused norm, gate or adapter takes longer than the passes that it saves."""
 
 
 def check_fusions(edits: Edits, modules: Mapping[str, nn.Module]) -> None:
@@ -58,6 +65,49 @@ def fuse_modules(edits: Edits, root: nn.Module, modules: Mapping[str, nn.Module]
             _fuse_linears(members, [specs[member.weight] for member in members], table)
         else:
             _fuse_bias_activation(*members)
+
+
+def stock_modules(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Yield the modules and those inside them, up to a user's own code, which may take second derivatives."""
+    for module in filter(_is_stock, modules):
+        yield module
+        if "forward" not in vars(module):  # a patch may intercept the functions that they call
+            yield from stock_modules(module.children())
+
+
+def should_fuse_adapters(device: str, recomputes: bool, block_parameters: int) -> bool:
+    """A GPU without compiled blocks mostly waits for Python, so there it pays only by shortening the recomputation."""
+    return (device == "cpu" or recomputes) and block_parameters >= _FEWEST_PARAMETERS
+
+
+def should_fuse_pointwise(device: str, dtype: torch.dtype, block_parameters: int) -> bool:
+    return device == "cpu" and dtype.itemsize >= 4 and block_parameters >= _FEWEST_PARAMETERS
+
+
+def fuse_pointwise(modules: Iterable[nn.Module]) -> None:
+    """Fuse the RMSNorms and SwiGLUs among the modules. A norm whose statistics span ranks has its forward patched."""
+    for module in modules:
+        if "forward" not in vars(module) and (fused := fusable_norm(module)):
+            fuse_rms_norm(module, fused)
+            fast_paths.record_run(FastPath.FUSED_POINTWISE)
+        elif (silu := fusable_gate(module)) and "forward" not in vars(silu):
+            fuse_silu_gate(silu)
+            fast_paths.record_run(FastPath.FUSED_POINTWISE)
+
+
+def fusable_norm(module: nn.Module) -> RMSNorm | None:
+    return as_rms_norm(module) if _is_stock(module) and "Norm" in type(module).__name__ else None
+
+
+def fusable_gate(module: nn.Module) -> nn.Module | None:
+    """Return the activation of an MLP that has nothing but linear layers, SiLU and dropout."""
+    others = [child for child in module.children() if not (linear.is_linear(child) or isinstance(child, nn.Dropout))]
+    is_silu = len(others) == 1 and type(others[0]) in (nn.SiLU, SiLUActivation)
+    return others[0] if is_silu and _is_stock(module) and any(map(linear.is_linear, module.children())) else None
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(("torch.", "transformers."))
 
 
 def _fusions(edits: Edits) -> list[list[str]]:

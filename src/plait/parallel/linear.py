@@ -7,17 +7,20 @@ A transform that changes how a linear layer computes never patches the layer. It
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.function import once_differentiable
 
 from plait.cpu import onednn
+from plait.distributed.comm import with_adjoint
 from plait.kernels.lm_head import overriding
 from plait.kernels.override import has_user_forward, replace_forward
 from plait.kernels.quantized import QuantizedWeight
 from plait.models import linear
+from plait.models.lora_layers import LoraAdapter, get_lora_adapter
 
 
 class LinearImpl:
@@ -94,6 +97,8 @@ class LinearForward:
         """Set where the output is a slice of one GEMM that several layers share."""
         self.quantized: QuantizedWeight | None = None
         """Set where the layer holds its frozen weight as codes."""
+        self.adapter: LoraAdapter | None = None
+        """Set where LoRA's products add into the layer's own."""
         self._placeholders: WgradPlaceholders | None = None
         self._traced_placeholders: WgradPlaceholders | None = None
         self._layer = layer
@@ -102,7 +107,28 @@ class LinearForward:
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.fused is not None:
             return self.fused(input)
-        return self.multiply(input, None if self.skip_bias_add else self._layer.bias)
+        bias = None if self.skip_bias_add else self._layer.bias
+        if self.adapter is not None and self.adapter.is_on:
+            return self._multiply_with_adapter(self.adapter, input, bias)
+        return self.multiply(input, bias)
+
+    def _multiply_with_adapter(
+        self, adapter: LoraAdapter, input: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        layer = self._layer
+        down, up = layer.lora_A.weight, layer.lora_B.weight
+        stored = self.quantized.tensors(layer) if self.quantized else [layer.weight]
+        is_frozen = not any(each is not None and each.requires_grad for each in (*stored, bias))
+        if not is_frozen or input.dtype != down.dtype or torch.is_autocast_enabled(input.device.type):
+            return adapter.add(layer, input, self.multiply(input, bias))
+        weight = partial(self.quantized.dequantize, *stored) if self.quantized else lambda like: stored[0]
+        dropped = layer.lora_dropout(input)
+        low_rank = onednn.matmul_narrow(_flatten(dropped.detach()), down.detach().T).mul_(adapter.scale)
+        frozen = _FrozenProduct(self, weight, bias, adapter.scale)
+        if not torch.is_grad_enabled():
+            return frozen.with_update(input, low_rank, up)
+        saved = save_ahead(low_rank, dropped if down.requires_grad else None)
+        return _LoraFunction.apply(input, None if dropped is input else dropped, down, up, saved, low_rank, frozen)
 
     def multiply(self, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Return `input @ weight + bias`, with the backward that the fields ask for."""
@@ -229,6 +255,79 @@ class _QuantizedLinearFunction(torch.autograd.Function):
         return grad_input, None, None, grad_bias, None
 
 
+class _FrozenProduct(NamedTuple):
+    owner: LinearForward
+    weight: Callable[[torch.Tensor], torch.Tensor]
+    """Returns the weight, which it may have to dequantize to the dtype of its argument."""
+    bias: torch.Tensor | None
+    lora_scale: float
+
+    def with_update(self, input: torch.Tensor, low_rank: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        output = self.owner.fprop(_flatten(input), self.weight(input), self.bias).addmm_(low_rank, up.T)
+        return output.view(*input.shape[:-1], len(up))
+
+
+class _LoraFunction(torch.autograd.Function):
+    """A frozen layer with its adapter, whose products add into the output and the input's gradient in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: torch.Tensor,
+        dropped: torch.Tensor | None,
+        down: torch.Tensor,
+        up: torch.Tensor,
+        saved: torch.Tensor,
+        low_rank: torch.Tensor,
+        frozen: _FrozenProduct,
+    ) -> torch.Tensor:
+        ctx.down, ctx.up, ctx.saved, ctx.frozen = down, up, saved.grad_fn, frozen
+        ctx.shape, ctx.has_dropout = input.shape, dropped is not None
+        return frozen.with_update(input, low_rank, up).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (low_rank, dropped), frozen, grad_output = ctx.saved.saved_tensors, ctx.frozen, _flatten(grad_output)
+        grad_low_rank = onednn.matmul_narrow(grad_output, ctx.up).mul_(frozen.lora_scale)
+        grad_input = grad_dropped = grad_down = grad_up = None
+        if ctx.needs_input_grad[0]:
+            grad_input = frozen.owner.dgrad(grad_output, frozen.weight(grad_output))
+            if ctx.has_dropout:
+                grad_dropped = (grad_low_rank @ ctx.down).view(ctx.shape)
+            else:
+                grad_input.addmm_(grad_low_rank, ctx.down)
+            grad_input = grad_input.view(ctx.shape)
+        if ctx.needs_input_grad[2]:
+            grad_down = onednn.matmul(grad_low_rank.T, _flatten(dropped))
+        if ctx.needs_input_grad[3]:  # the CPU's kernels are faster with few rows than with few columns
+            grad_up = onednn.matmul(low_rank.T, grad_output).T if low_rank.is_cpu else grad_output.T @ low_rank
+        return grad_input, grad_dropped, grad_down, grad_up, None, None, None
+
+
+def save_ahead(first: torch.Tensor, *others: torch.Tensor | None) -> torch.Tensor:
+    """Save tensors for the function that takes the result, which finds them in the result's `grad_fn`.
+
+    A checkpointed block's rerun stops at the last tensor that it saves, but a function saves only once its forward has
+    run. With its tensors saved beforehand, the function that ends a block isn't computed again.
+    """
+    anchor = first.new_empty(0, dtype=torch.float32, requires_grad=True)
+    saved: torch.Tensor = _Save.apply(anchor, [None if each is None else each.detach() for each in (first, *others)])
+    return saved
+
+
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor | None]) -> torch.Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return torch.empty_like(anchor)
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor | None) -> tuple[None, None]:
+        return None, None
+
+
 def linear_forward(layer: Any) -> LinearForward:
     """Return the layer's `LinearForward`, which takes over the layer's forward when it is first asked for."""
     if "linear_forward" not in vars(layer):
@@ -245,6 +344,42 @@ def enable_onednn(blocks: Iterable[nn.Module]) -> None:
                 linear_forward(layer)
 
 
+def fuse_adapters(modules: Iterable[nn.Module]) -> None:
+    """Have those of the modules that are local linear layers with plain LoRA add its term inside their own GEMMs."""
+    for layer in modules:
+        if type(adapter := get_lora_adapter(layer)) is LoraAdapter and _is_plain(layer):
+            owner = linear_forward(layer)
+            if owner._is_local and owner.fused is None and owner.deferred is None:
+                owner.adapter, adapter.is_fused = adapter, True
+
+
+@contextmanager
+def only_on_tokens(layers: Iterable[nn.Module], shape: torch.Size, tokens: torch.Tensor) -> Iterator[None]:
+    """Inside, the layers multiply only these distinct `tokens` of a flattened `[batch, length]`. Others get zeros.
+
+    Inputs and outputs keep their shapes, so dropout and collectives around a layer are as they would be without.
+    """
+
+    def gather(whole: torch.Tensor) -> torch.Tensor:
+        return whole.flatten(0, 1).index_select(0, tokens)
+
+    def scatter(part: torch.Tensor) -> torch.Tensor:
+        return part.new_zeros(shape.numel(), part.shape[1]).index_copy_(0, tokens, part).unflatten(0, shape)
+
+    def on_tokens(forward: Callable[[torch.Tensor], torch.Tensor], input: torch.Tensor) -> torch.Tensor:
+        if input.shape[:-1] != shape:  # a tile, or a shard of the sequence
+            return forward(input)
+        return with_adjoint(forward(with_adjoint(input, gather, scatter)), scatter, gather)
+
+    with ExitStack() as stack:
+        for layer in layers:
+            owner, dropout = vars(layer).get("linear_forward"), getattr(layer, "lora_dropout", None)
+            draws_masks = owner and owner.adapter and dropout is not None and dropout.training and dropout.p
+            if not (draws_masks or (owner and owner.fused)):
+                stack.enter_context(overriding(layer, partial(on_tokens, layer.forward)))
+        yield
+
+
 @contextmanager
 def packed_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Inside, plain linear layers on the CPU multiply with packed copies of their weights, without gradients.
@@ -255,7 +390,13 @@ def packed_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
     def forward_of(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
         unpacked = layer.forward
         packed = cache(lambda: onednn.pack(layer.weight if linear.output_dim(layer) == 0 else layer.weight.T))
-        return lambda input: packed()(input, layer.bias) if input.numel() else unpacked(input)
+        adapter = getattr(vars(layer).get("linear_forward"), "adapter", None)
+
+        def forward(input: torch.Tensor) -> torch.Tensor:
+            output = packed()(input, layer.bias)
+            return adapter.add(layer, input, output) if adapter else output
+
+        return lambda input: forward(input) if input.numel() else unpacked(input)
 
     with ExitStack() as stack:
         for layer in (layer for module in modules for layer in _plain_layers(module)):
@@ -305,8 +446,12 @@ def without_deferring(module: nn.Module) -> Iterator[None]:
 
 
 def _plain_layers(block: nn.Module) -> Iterator[Any]:
-    """Yield the layers whose forward, as the user handed them over, is the product and nothing else."""
-    return (layer for layer in block.modules() if linear.is_plain(layer) and not has_user_forward(layer))
+    return filter(_is_plain, block.modules())
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Return whether the layer's forward, as the user handed it over, is the product and nothing else."""
+    return linear.is_plain(layer) and not has_user_forward(layer)
 
 
 def _flatten(tensor: torch.Tensor) -> torch.Tensor:

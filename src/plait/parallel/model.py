@@ -8,21 +8,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 
+from plait import fast_paths
 from plait.data.packing import MicroBatch
 from plait.distributed.comm import alias, with_adjoint
+from plait.fast_paths import FastPath
 from plait.kernels.attention import after_prefixes
 from plait.kernels.experts import count_choices
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.lm_head import LMHead, VocabShard, overriding, share_tied_gradient
 from plait.kernels.override import SubstituteFunctions
 from plait.kernels.recurrent.intercept import recurrent_pass
+from plait.kernels.uploads import upload
 from plait.models.moe import balancing_loss, has_balancing_loss
 from plait.models.structure import vocabulary_size
 from plait.models.vision import TOKEN_TYPES
 from plait.parallel.images import ImageEncoder, SentImages
+from plait.parallel.linear import only_on_tokens
 from plait.parallel.output import Output, TokenShard, TokenSharder, TPState
 from plait.parallel.pipeline.p2p import FlatTree
 from plait.parallel.pipeline.stage import Stage, StageExit, only_stage
@@ -30,6 +35,8 @@ from plait.parallel.routers import Routers
 
 _ModelOutputs = tuple[Callable[..., Any], tuple[Any, ...]]
 """A function that makes the `out` that a loss sees, and its arguments."""
+_MOST_TARGETS = 0.75
+"""With a larger share of targets, picking their tokens in the last layer saves too little for the copies it takes."""
 
 
 class MicroBatchContext:
@@ -50,6 +57,8 @@ class MicroBatchContext:
         self.loss_fn = loss_fn
         """Is called with `out` on the last stage, and returns the tensor that backward starts from, if any."""
         self.cache_kwargs = cache_kwargs or {"use_cache": False}
+        self.reads_only_targets = False
+        """Set where the loss is known to read nothing of the other tokens."""
         self.shard: TokenShard | None = None
         """This context rank's tokens. Forward sets it, unless it is set already."""
         self._inputs = received.differentiable if received else []
@@ -164,6 +173,8 @@ class CausalLMWithLoss(ModelWithLoss):
         self.hides_packing = False
         """Whether packed images get a mask of ones. transformers misplaces them in the masks of sequences that it
         knows to be packed, and varlen attention keeps rows apart by itself."""
+        self.only_at_targets: list[nn.Module] = []
+        """The last layer's linear layers whose outputs at a token reach no other token."""
         self.tp_state, self.token_sharder = TPState(), TokenSharder()
         self._whole_vocabulary = VocabShard.unsharded(vocabulary_size(model))
         self._unknown_inputs = set(TOKEN_TYPES) - inspect.signature(model.forward).parameters.keys()
@@ -177,8 +188,24 @@ class CausalLMWithLoss(ModelWithLoss):
     @contextmanager
     def activate(self, context: MicroBatchContext) -> Iterator[None]:
         shard = self._shard_of(context)
-        with self.token_sharder.activate(shard), self.tp_state.activations.activate(shard.local):
+        with (
+            self.token_sharder.activate(shard),
+            self.tp_state.activations.activate(shard.local),
+            self._skipping_prompts(context.micro_batch) if context.reads_only_targets else nullcontext(),
+        ):
             yield
+
+    def _skipping_prompts(self, micro: MicroBatch) -> AbstractContextManager[None]:
+        if not (self.only_at_targets and fast_paths.is_allowed(FastPath.LAST_LAYER_AT_TARGETS)):
+            return nullcontext()
+        shape, tokens = micro.inputs["input_ids"].shape, micro.predictors.on_device
+        if micro.prefixes:  # a shared token predicts for several rows
+            tokens = upload(np.unique(micro.predictors.on_host), tokens.device)
+        if not 0 < len(tokens) <= _MOST_TARGETS * shape.numel():
+            fast_paths.applies(FastPath.LAST_LAYER_AT_TARGETS, "most tokens are targets")
+            return nullcontext()
+        fast_paths.record_run(FastPath.LAST_LAYER_AT_TARGETS)
+        return only_on_tokens(self.only_at_targets, shape, tokens)
 
     def _shard_of(self, context: MicroBatchContext) -> TokenShard:
         context.shard = context.shard or self.token_sharder.shard(context.micro_batch)

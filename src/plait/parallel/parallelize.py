@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from plait import fast_paths
 from plait.compat import experts as hf_experts
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.distributed.mesh import CONTEXT_AXES, FSDPAxes, Mesh
+from plait.fast_paths import FastPath
 from plait.kernels import flash
 from plait.kernels.attention import VARLEN_ATTENTION
 from plait.kernels.recurrent.intercept import intercept_scans, keeping_sequences
@@ -28,9 +30,9 @@ from plait.parallel.compile import compile_blocks
 from plait.parallel.context.apply import ContextParallel, ContextSplit
 from plait.parallel.expert import shard_experts
 from plait.parallel.fsdp import DataParallel
-from plait.parallel.fuse import fuse_modules
+from plait.parallel.fuse import fuse_modules, fuse_pointwise, should_fuse_adapters, should_fuse_pointwise, stock_modules
 from plait.parallel.images import TOKENS_PER_CALL, ImageEncoder
-from plait.parallel.linear import WeightGradStore, enable_onednn
+from plait.parallel.linear import WeightGradStore, enable_onednn, fuse_adapters
 from plait.parallel.model import CausalLMWithLoss, ModelWithLoss
 from plait.parallel.pipeline.stage import StageDeps, StagePartition, keep_own_stages
 from plait.parallel.quantize import quantize_weights
@@ -64,6 +66,10 @@ class ParallelConfig:
     context: ContextSplit = field(default_factory=ContextSplit)
     tiled: frozenset[str] = frozenset()
     """The classes of the modules that `layout.tile_tokens` applies to."""
+    only_at_targets: frozenset[str] = frozenset()
+    """The linear layers whose outputs count only at the tokens before targets, by their names in the last layer."""
+    block_parameters: int = 0
+    """The size of the blocks, which decides what is worth fusing. A check's tiny model gets the full one's."""
     dropout: bool = True
     compile: bool = False
     in_fp32: Collection[str] = ()
@@ -119,6 +125,8 @@ def parallelize(edited: EditedModel, config: ParallelConfig) -> ParallelModel:
         apply_fusions,
         # This packs the local weights, whose shapes are now final.
         apply_quantization,
+        # This leaves out the layers and norms whose products or statistics the transforms above have moved.
+        use_eager_kernels,
         # This takes the routers' logits from behind tensor parallel's hooks.
         watch_routers,
         # This traces all that the transforms above have put inside a block.
@@ -215,6 +223,21 @@ def apply_fusions(model: ParallelModel, config: ParallelConfig) -> None:
 def apply_quantization(model: ParallelModel, config: ParallelConfig) -> None:
     if config.quantization:
         quantize_weights(model.root, model.table, config.quantization, config.mesh.rank, config.dtype)
+
+
+def use_eager_kernels(model: ParallelModel, config: ParallelConfig) -> None:
+    """A compiler makes its own fusions, and would need a further graph for a last layer that differs from the rest."""
+    if config.compile or not isinstance(model.root, CausalLMWithLoss):
+        fast_paths.applies(FastPath.LAST_LAYER_AT_TARGETS, "the blocks are compiled")
+        return
+    modules = list(dict.fromkeys(stock_modules(model.blocks)))
+    device, size = config.mesh.device.type, config.block_parameters
+    if should_fuse_adapters(device, bool(_checkpointed_modules(model)), size):
+        fuse_adapters(modules)
+    if should_fuse_pointwise(device, config.dtype, size):
+        fuse_pointwise(modules)
+    for name in sorted(config.only_at_targets):
+        model.root.only_at_targets.append(model.modules[model.architecture.layers[-1]].get_submodule(name))
 
 
 def watch_routers(model: ParallelModel, config: ParallelConfig) -> None:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.override import Forward, wrap_forward
-from plait.parallel.linear import without_deferring
+from plait.parallel.linear import save_ahead, without_deferring
 
 
 def tile_modules(modules: Iterable[nn.Module], tokens: int, dtype: torch.dtype) -> None:
@@ -90,8 +90,7 @@ class _Tiles:
         weights = [each for name, each in self.module.named_parameters() if each.requires_grad and name not in own]
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in [*inputs, *scaled, *weights])):
             return self.forward(inputs)
-        anchor = inputs[0].new_empty(0, dtype=torch.float32, requires_grad=True)
-        saved = _Save.apply(anchor, [each.detach() for each in [*inputs, *scaled]])
+        saved = save_ahead(*inputs, *scaled)
         return _TiledFunction.apply(self, len(inputs), saved, *inputs, *scaled, *weights)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -150,23 +149,6 @@ def _gradients(output: Tensor, tensors: list[Tensor], grad_output: Tensor) -> li
         return []
     grads = torch.autograd.grad(output, [tensors[index] for index in wanted], grad_output, allow_unused=True)
     return [(index, grad) for index, grad in zip(wanted, grads, strict=True) if grad is not None]
-
-
-class _Save(torch.autograd.Function):
-    """Saves tensors for the function that takes its output.
-
-    A checkpointed block's rerun stops at the last tensor that it saves, but a function saves only once its forward has
-    run. With the inputs saved beforehand, a block that ends in its MLP doesn't compute that a third time.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensors: list[Tensor]) -> Tensor:
-        ctx.save_for_backward(*tensors)
-        return torch.empty_like(anchor)
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
-        return None, None
 
 
 class _TiledFunction(torch.autograd.Function):

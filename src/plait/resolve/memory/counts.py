@@ -20,6 +20,7 @@ from plait.models.mixer_sizes import MixerSizes, is_depthwise, mixer_sizes
 from plait.models.quantization.qlora import Quantization
 from plait.models.roles import Roles, expert_weights
 from plait.names import leaf
+from plait.parallel.fuse import fusable_gate, fusable_norm
 from plait.parallel.owners import BUCKET_BYTES
 from plait.parallel.tensor.infer import infer_tp_regions
 from plait.plan.edits import Edits, Split
@@ -230,6 +231,7 @@ class RunMode:
     """Whether experts that go through transformers' interface run in grouped products."""
     has_dora: bool
     has_lora_dropout: bool
+    fuses_pointwise: bool
 
 
 def has_attention_interface(module: nn.Module) -> bool:
@@ -404,7 +406,7 @@ class ModuleCounter:
         for own, child in children.items():
             if "norm" in type(child).__name__.lower() and own != name:
                 alike = [layer.outputs for other, layer in layers.items() if leaf(other)[0] == leaf(own)[0]]
-                yield self._norm(child, alike[0] if is_attention and alike else self._hidden_per_rank)
+                yield self._norm(own, child, alike[0] if is_attention and alike else self._hidden_per_rank)
 
     def _layer(self, name: str, layer: nn.Module) -> _LinearCounts:
         tp, split = self.tp, self.splits.get(f"{name}.weight")
@@ -455,7 +457,8 @@ class ModuleCounter:
     def _intermediate_values(self, module: nn.Module, column_outputs: float, inner: float) -> float:
         """Count the values saved between the column-parallel layers' outputs and the row-parallel layer's input."""
         if column_outputs >= 2 * inner:
-            return column_outputs + inner * (1 if self.mode.is_compiled else 2)
+            is_fused = self.mode.is_compiled or (self.mode.fuses_pointwise and fusable_gate(module))
+            return column_outputs + inner * (1 if is_fused else 2)
         return inner + (0 if any(isinstance(child, nn.ReLU) for child in module.children()) else column_outputs)
 
     def _attention(self, module: nn.Module, width: int, inner: float, column_outputs: float, is_fused: bool) -> Counts:
@@ -501,11 +504,13 @@ class ModuleCounter:
             blockwise_heads=heads * is_blockwise,
         )
 
-    def _norm(self, norm: nn.Module, width: float) -> Counts:
+    def _norm(self, name: str, norm: nn.Module, width: float) -> Counts:
         """An unfused norm saves its input in fp32, and the normalised values for its weight's gradient."""
         size, is_native = self.mode.itemsize, isinstance(norm, nn.LayerNorm) and not self.tp.is_nd
         trains = any(parameter.requires_grad for parameter in norm.parameters())
-        each = size if is_native or self.mode.is_compiled else max(4, size) + size * trains
+        spans_ranks = self.tp.is_nd or f"{name}.weight" in self.splits
+        is_fused = self.mode.fuses_pointwise and not spans_ranks and fusable_norm(norm)
+        each = size if is_native or is_fused or self.mode.is_compiled else max(4, size) + size * trains
         return Counts(saved_bytes=width * each, untiled_bytes=width * (each - size), messages=2 * self.tp.is_nd)
 
     def _own_experts(self, weights: Counts, experts: int) -> Counts:

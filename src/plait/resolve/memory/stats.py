@@ -23,8 +23,9 @@ from plait.models.ref import ModelRef
 from plait.models.structure import count_parameters, find_layers, get_hidden_size, head_name
 from plait.models.vision import get_vision, is_vision
 from plait.names import parent
-from plait.parallel.compile import has_compilable_blocks, is_worth_compiling
+from plait.parallel.compile import count_block_parameters, has_compilable_blocks, is_worth_compiling
 from plait.parallel.context.apply import ContextSplit
+from plait.parallel.fuse import should_fuse_pointwise
 from plait.parallel.pipeline.partition import layer_costs, refuse_too_many_stages, stage_starts
 from plait.parallel.recompute import select_evenly
 from plait.resolve.memory.counts import (
@@ -347,6 +348,7 @@ class ModelStats:
             groups_experts=execution is None or execution.experts == GROUPED_EXPERTS,
             has_dora=bool(lora and lora.use_dora),
             has_lora_dropout=bool(lora and lora.lora_dropout and has_dropout),
+            fuses_pointwise=should_fuse_pointwise(self.device, self.dtype, count_block_parameters(self.model)),
         )
         return ModuleCounter(
             model=self.model,

@@ -35,6 +35,7 @@ from plait.resolve.probe.cache import cached
 from plait.resolve.probe.cache_key import cache_key, has_own_behaviour
 from plait.resolve.probe.context import OtherAxes, context_refusal, context_warnings, probe_context_parallel
 from plait.resolve.probe.expert import expert_refusal, probe_expert_parallel
+from plait.resolve.probe.last_layer import probe_last_layer
 from plait.resolve.probe.pipeline import blocks_with_distinct_flags, pipeline_refusal, probe_pipeline
 from plait.resolve.probe.prefixes import PrefixSharing, probe_prefix_sharing
 from plait.resolve.probe.runner import CannotProbe, ExecutionConfig, ParityRunner, describe_adapters
@@ -86,6 +87,8 @@ class ProbeResult:
     ignores_zero_token_types: bool = False
     """Whether `token_type_ids` of zeros are as good as none, as where only images have another type."""
     prefixes: PrefixSharing = field(default_factory=PrefixSharing)
+    only_at_targets: frozenset[str] = frozenset()
+    """The linear layers that the built-in loss needs only where they predict targets, by name in the last layer."""
 
 
 _CACHED_TYPES = (
@@ -143,6 +146,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
                 tensor = replace(tensor, sequence_parallel=False, warnings=[*tensor.warnings, _NO_SEQUENCE_PARALLEL])
             tiled, untiled = probe_tiling(plan, layout, tensor, runner, execution)
             prefixes = probe_prefix_sharing(runner, execution, others)
+            only_at_targets = probe_last_layer(model, runner, execution, others)
             ignores_zeros = runner.ignores_zero_token_types()
             idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
     except CannotProbe as reason:
@@ -180,6 +184,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
         tiled=tiled,
         ignores_zero_token_types=ignores_zeros,
         prefixes=prefixes,
+        only_at_targets=only_at_targets,
     )
 
 

@@ -118,6 +118,13 @@ class ParityRunner:
         runner._run_reference()
         return runner
 
+    def with_prompts(self) -> "ParityRunner":
+        """Return a runner whose rows have targets only in their second halves."""
+        runner = copy.copy(self)
+        runner._batch = _batch_of(self.tiny, self._rows, [len(row.ids) // 2 for row in self._rows])
+        runner._run_reference()
+        return runner
+
     @torch.no_grad()
     def draws_randomly(self) -> bool:
         """Return whether a pass in training mode takes random numbers, as dropout and a router's jitter do."""
@@ -161,6 +168,7 @@ class ParityRunner:
         stage_deps: StageDeps | None = None,
         context: ContextSplit | None = None,
         tiled: frozenset[str] = frozenset(),
+        only_at_targets: frozenset[str] = frozenset(),
     ) -> str | None:
         """Describe what goes wrong with `edits` on the layout's ranks, or return `None` if nothing.
 
@@ -170,7 +178,8 @@ class ParityRunner:
         groups = ThreadGroup.connected(layout.tensor * lcm(layout.expert, layout.context))
         try:
             configs = [self._config(execution, group, edits, layout, stage_deps, context) for group in groups]
-            models = [parallelize(self._template.clone(), replace(config, tiled=tiled)) for config in configs]
+            configs = [replace(config, tiled=tiled, only_at_targets=only_at_targets) for config in configs]
+            models = [parallelize(self._template.clone(), config) for config in configs]
             if len(models) == 1:
                 results = [self._forward_backward(models[0], execution)]
             else:
@@ -297,6 +306,8 @@ class ParityRunner:
         for stage in model.partition.stages:
             pairs = zip(micro_batches, received, strict=True)
             contexts = [MicroBatchContext(micro_batch, stage, loss_fn, inputs) for micro_batch, inputs in pairs]
+            for context in contexts:
+                context.reads_only_targets = True
             with _only_tensors_of(stage.index, model):
                 losses = [root(context) for context in contexts]
             received = [context.to_send for context in contexts]

@@ -13,12 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from plait import fast_paths
 from plait.config.layout import Layout, format_layout
 from plait.config.user_code import attribute_errors, load_function
 from plait.distributed import job, memory
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0, run_with_heartbeat
 from plait.engine.optim.factories import OptimizerFactory
 from plait.errors import RankLost, Refusal, first_line, list_some
+from plait.fast_paths import FastPath
 from plait.kernels.fp64 import force_fp64
 from plait.models.experts import fewest_experts
 from plait.models.moe import find_moe_layers
@@ -540,7 +542,8 @@ class Check:
             for before in earlier:
                 model.step(before)
             recorded = Trace(model.modules)
-            model.step(batch)
+            with fast_paths.disabled(FastPath.LAST_LAYER_AT_TARGETS):  # every token's numbers are compared
+                model.step(batch)
             return recorded
 
         def locate() -> Difference | None:

@@ -75,6 +75,8 @@ _UNREACHED = {
     FastPath.TRITON_GROUPED_MM: "torch's kernel takes all the experts",
     FastPath.OFFLOAD_OVERLAP: "nothing is offloaded",
     FastPath.DECODE_GRAPH: "only generation uses it, which tests each graph against the eager step",
+    FastPath.LAST_LAYER_AT_TARGETS: "it is for the built-in loss and a large, dense last layer, without a context axis",
+    FastPath.FUSED_POINTWISE: "it is for RMSNorm and SwiGLU in fp32 on the CPU, in all but the smallest models",
     FastPath.ONEDNN: "it is for processors with AVX-512, and for larger matrices than the tiny model's",
 }
 
@@ -228,7 +230,7 @@ def _describe_limits(setup: CheckSetup, baseline: Baseline) -> str:
 
 
 _SUSPECTS = (
-    FastPath.SHARED_PREFIXES,
+    *(FastPath.SHARED_PREFIXES, FastPath.LAST_LAYER_AT_TARGETS),
     *(FastPath.CUDNN_ATTENTION, FastPath.KEPT_ATTENTION, FastPath.COMPILE, FastPath.FLASH_ATTENTION),
     *(FastPath.EFFICIENT_ATTENTION, FastPath.TORCH_GROUPED_MM, FastPath.TRITON_GROUPED_MM),
     *(FastPath.FUSED_LOSS, FastPath.FUSED_HEAD_GRADIENT, FastPath.MASKS_WITHOUT_SYNC, FastPath.ONEDNN),

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from inspect import isroutine
+from itertools import chain
 from typing import Any
 
 import torch
@@ -290,7 +291,10 @@ def _measure(run: Forward, inputs: Any, weights: Sequence[torch.Tensor]) -> tupl
     shared = mutable_arguments(args, kwargs)
     args, kwargs = with_arguments(args, kwargs, {key: copy.copy(value) for key, value in shared.items()})
     activations = [each for each in compat.tensors_in(inputs) if not isinstance(each, nn.Parameter)]
-    groups = [[tensor for tensor in group if tensor.requires_grad] for group in (activations, weights)]
+    # The gradients of tensor parallel's placeholders are activations, which would dwarf the others.
+    placeholders = [[each] for each in activations if _is_expanded(each)]
+    groups = [[each for each in activations if not _is_expanded(each)], [*weights], *placeholders]
+    groups = [[tensor for tensor in group if tensor.requires_grad] for group in groups]
     saves = False
 
     def save(tensor: torch.Tensor) -> torch.Tensor:
@@ -306,10 +310,8 @@ def _measure(run: Forward, inputs: Any, weights: Sequence[torch.Tensor]) -> tupl
         grad_outputs = [
             torch.randn(each.shape, dtype=each.dtype, device=each.device) * scale for each in differentiable
         ]
-        found = iter(
-            torch.autograd.grad(differentiable, [*groups[0], *groups[1]], grad_outputs, materialize_grads=True)
-        )
-        measured += [[next(found) for _ in group] for group in groups]
+        found = iter(torch.autograd.grad(differentiable, [*chain(*groups)], grad_outputs, materialize_grads=True))
+        measured += [[next(found).detach() for _ in group] for group in groups]
     return measured, saves
 
 
@@ -321,9 +323,12 @@ def _token_dim(hidden: torch.Tensor) -> int:
 def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
     """The strides stay, or a slice such as Gemma's per-layer input would cost each kind of block a second graph."""
     values = tensor.detach()
-    is_expanded = any(size > 1 and not stride for size, stride in zip(values.shape, values.stride(), strict=True))
-    own = values if is_expanded else values.new_empty_strided(values.shape, values.stride()).copy_(values)
+    own = values if _is_expanded(values) else values.new_empty_strided(values.shape, values.stride()).copy_(values)
     return alias(own.requires_grad_()) if tensor.requires_grad else own
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _are_close(found: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:

@@ -103,9 +103,10 @@ class RegionEntry:
         self.start_reduce = sequence.start_reduce_scatter if sequence else group.start_all_reduce
         self._sequence, self._owners = sequence, [owner for layer in columns for owner in allow_overlap(layer)]
         self._apply = uncompiled(partial(_EnterRegion.apply, self), self._empty_results)
-        module.register_forward_hook(self._leave, always_call=True)
+        module.register_forward_hook(self._leave)  # with `always_call`, each block would need a graph of its own
 
     def enter(self, input: torch.Tensor) -> torch.Tensor:
+        self._leave()  # an exception may have skipped it
         is_reduced = torch.is_grad_enabled() and input.requires_grad
         weights = [owner.weight_to_overlap() if is_reduced else None for owner in self._owners]
         whole, *placeholders = self._apply(input, *weights)
@@ -124,7 +125,7 @@ class RegionEntry:
         whole = self._sequence.empty_whole(input) if self._sequence else input.new_empty(input.shape)
         return self.with_placeholders(whole, weights)
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, *call: Any) -> None:
         for owner in self._owners:
             owner.set_placeholders(None)
 

@@ -71,6 +71,6 @@ def _namespace() -> tuple[int, int]:
 @cache
 def _process_vm_readv() -> Any:
     function = ctypes.CDLL(None, use_errno=True).process_vm_readv
-    spans = [ctypes.c_void_p, ctypes.c_ulong]
+    spans: list[Any] = [ctypes.c_void_p, ctypes.c_ulong]
     function.argtypes, function.restype = [ctypes.c_int, *spans, *spans, ctypes.c_ulong], ctypes.c_ssize_t
     return function

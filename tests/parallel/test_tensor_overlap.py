@@ -65,10 +65,16 @@ def test_wgrads_run_between_the_start_and_the_wait(case):
     assert_same(measured, measure_reference(model, ragged((9, 4, 8))), 1e-10)
 
 
-def test_so_do_those_of_adapters(tmp_path):
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_so_do_those_of_adapters(is_fused, tmp_path):
     model = tiny("llama", torch.float64, num_hidden_layers=2)
     expected = measure_peft(make_peft_model(copy.deepcopy(model), tmp_path), ragged((9, 4, 8)))
-    measured, in_flight = on_ranks(2, lambda: measure(model, Layout(tensor=2), lora={"adapter": tmp_path}))
+
+    def run():
+        with mock.patch("plait.parallel.parallelize.should_fuse_adapters", return_value=is_fused):
+            return measure(model, Layout(tensor=2), lora={"adapter": tmp_path})
+
+    measured, in_flight = on_ranks(2, run)
     assert in_flight == [4, 6, 4]  # nothing trains below the first attention
     assert_same(measured, expected, 1e-10)
 

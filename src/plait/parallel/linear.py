@@ -128,7 +128,9 @@ class LinearForward:
         if not torch.is_grad_enabled():
             return frozen.with_update(input, low_rank, up)
         saved = save_ahead(low_rank, dropped if down.requires_grad else None)
-        return _LoraFunction.apply(input, None if dropped is input else dropped, down, up, saved, low_rank, frozen)
+        own_input = None if dropped is input else dropped
+        placeholders = (*_take_placeholders(layer.lora_A, input), *_take_placeholders(layer.lora_B, input))
+        return _LoraFunction.apply(input, own_input, down, up, saved, low_rank, frozen, *placeholders)
 
     def multiply(self, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Return `input @ weight + bias`, with the backward that the fields ask for."""
@@ -280,7 +282,9 @@ class _LoraFunction(torch.autograd.Function):
         saved: torch.Tensor,
         low_rank: torch.Tensor,
         frozen: _FrozenProduct,
+        *placeholders: torch.Tensor | None,
     ) -> torch.Tensor:
+        ctx.hands_over = [each is not None for each in placeholders]
         ctx.down, ctx.up, ctx.saved, ctx.frozen = down, up, saved.grad_fn, frozen
         ctx.shape, ctx.has_dropout = input.shape, dropped is not None
         return frozen.with_update(input, low_rank, up).detach()
@@ -298,11 +302,19 @@ class _LoraFunction(torch.autograd.Function):
             else:
                 grad_input.addmm_(grad_low_rank, ctx.down)
             grad_input = grad_input.view(ctx.shape)
-        if ctx.needs_input_grad[2]:
+        if ctx.needs_input_grad[2] and not ctx.hands_over[0]:
             grad_down = onednn.matmul(grad_low_rank.T, _flatten(dropped))
-        if ctx.needs_input_grad[3]:  # the CPU's kernels are faster with few rows than with few columns
+        # The CPU's kernels are faster with few rows than with few columns.
+        if ctx.needs_input_grad[3] and not ctx.hands_over[2]:
             grad_up = onednn.matmul(low_rank.T, grad_output).T if low_rank.is_cpu else grad_output.T @ low_rank
-        return grad_input, grad_dropped, grad_down, grad_up, None, None, None
+        pairs = zip((dropped, grad_low_rank, low_rank, grad_output), ctx.hands_over, strict=True)
+        operands = (each.reshape(*ctx.shape[:-1], each.shape[-1]) if is_due else None for each, is_due in pairs)
+        return grad_input, grad_dropped, grad_down, grad_up, None, None, None, *operands
+
+
+def _take_placeholders(layer: nn.Module, input: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    owner: LinearForward | None = vars(layer).get("linear_forward")
+    return owner.take_placeholders(input.shape[:-1]) if owner else (None, None)
 
 
 def save_ahead(first: torch.Tensor, *others: torch.Tensor | None) -> torch.Tensor:

@@ -120,6 +120,15 @@ def test_adapters_get_pefts_gradients(layout, tmp_path):
     assert_same(measured, expected, 1e-10)
 
 
+@pytest.mark.slow
+def test_adapters_on_quantized_weights_get_the_hooks_gradients(tmp_path):
+    make_peft_model(wide(), tmp_path)
+    options = {"lora": {"adapter": str(tmp_path)}, "quantize": "nf4", "precision": "fp32", "device": "cpu"}
+    with without_eager_kernels():
+        expected = measure_engine(wide().float(), Layout(), ONE_ROW, **options)
+    assert_same(measure_skipping(wide().float(), Layout(recompute=1), ONE_ROW, **options), expected, 1e-5)
+
+
 def test_generation_on_packed_weights_adds_the_adapters_term():
     layer = torch.nn.Linear(256, 256).requires_grad_(False)
     LoraAdapter(layer, 2, 1.5, 0.0)

@@ -54,6 +54,8 @@ class Case:
     graphs: int
     pieces: int
     options: dict = field(default_factory=dict)
+    launches: float = 1.05
+    """As a multiple of eager code's."""
 
 
 SEQUENCE = {"tensor": 2, "sequence_parallel": True}
@@ -71,6 +73,11 @@ CASES = {
     "interleaved": Case(partial(dense, layers=4), small(pipeline=2, pipeline_schedule="interleaved"), 1, 0),
     "zero-bubble with lora": Case(dense, small(pipeline=2, pipeline_schedule="zero-bubble"), 2, 2, {"lora": LORA}),
     "context with qlora": Case(quantizable, small(context=2), 2, 4, QLORA),
+    # Compiled blocks compute the column-parallel layers' norms for each micro-batch.
+    "sequence with dora": Case(dense, small(**SEQUENCE), 2, 24, {"lora": LORA | {"dora": True}}, launches=1.2),
+    "norms over split heads": Case(partial(dense, "olmo2"), small(tensor=2), 1, 7),
+    "tensor on a mixture": Case(mixture, small(**SEQUENCE), 1, 4),
+    "tensor and expert": Case(partial(mixture, "gpt_oss"), small(data=2, expert=2, **SEQUENCE), 3, 9),
 }
 MARKS = {"sequence": (), **dict.fromkeys(["zero-bubble", "context", "expert", "tensor with qlora"], pytest.mark.slow)}
 
@@ -86,7 +93,7 @@ def assert_within_budgets(eager, compiled, case):
     assert compiled.graphs[0] <= case.graphs and compiled.pieces <= case.pieces
     assert compiled.waits == eager.waits
     # The emulator fuses nothing, and a compiled block's recomputation doesn't stop before its last product.
-    assert compiled.launches <= 1.15 * eager.launches
+    assert compiled.launches <= case.launches * eager.launches
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.sweep)) for name in CASES])

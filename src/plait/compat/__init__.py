@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -171,7 +172,7 @@ def on_fake_tensors(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     """In a backend of `torch.compile`, give its inputs as fake tensors with symbolic sizes, and compute with such."""
     mode: Any = torch._guards.TracingContext.get().fake_mode
     fakes = [torch._dynamo.utils.to_fake_tensor(each, mode) if torch.is_tensor(each) else each for each in inputs]
-    with mode, torch._dispatch.python.enable_python_dispatcher():
+    with mode, enable_python_dispatcher():
         yield fakes
 
 

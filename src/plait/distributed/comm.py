@@ -238,7 +238,7 @@ def _like_first(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def uncompiled(
-    function: Callable[..., T], like: Callable[..., T] = _like_first, is_local: bool = False, trains: bool = False
+    function: Callable[..., T], like: Callable[..., Any] = _like_first, is_local: bool = False, trains: bool = False
 ) -> Callable[..., T]:
     """Return `function` as a call that a compiled block makes eagerly, between its compiled pieces.
 

@@ -128,7 +128,7 @@ def _leave_uncompiled(module: Any, shared: "_Shared") -> None:
         # The sizes depend on the routing. What the experts compute between the two all-to-alls is compiled apart.
         module.dispatcher.run_experts = _CompiledForward(module, shared, module.dispatcher.run_experts)
         module.uncompiled_call = uncompiled(partial(nn.Module.__call__, module), trains=_trains(module))
-        module.__class__ = _with_uncompiled_call(type(module))
+        module.__class__ = _with_uncompiled_call(module.__class__)
     elif (owner := vars(module).get("linear_forward")) and owner.deferred is not None:
         if get_lora_adapter(module):  # its matrices' wgrads are too small to be worth a cut each
             for inner in module.modules():

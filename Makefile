@@ -94,6 +94,8 @@ bench: races
 	.venv/bin/python -m benchmarks.images $(PEERS)
 	$(AVX2) .venv/bin/python -m benchmarks.grpo $(PEERS)
 	.venv/bin/python -m benchmarks.grpo $(PEERS)
+	.venv/bin/python -m benchmarks.startup $(PEERS)
+	.venv/bin/python -m benchmarks.overhead
 	.venv/bin/python -m benchmarks.flatness
 	.venv/bin/python -m benchmarks.resident_memory
 	.venv/bin/python -m benchmarks.shares
@@ -107,6 +109,7 @@ bench: races
 	.venv/bin/python -m benchmarks.streaming
 	.venv/bin/python -m benchmarks.estimates
 	.venv/bin/python -m benchmarks.estimates.published
+	.venv/bin/python -m benchmarks.estimates.tries
 
 bench-gpu:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)

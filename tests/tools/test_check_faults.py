@@ -8,6 +8,7 @@ from torch import nn
 
 import plait
 from plait import Layout
+from plait.cpu import gloo
 from plait.engine.checkpoint.checkpointer import Checkpointer
 from plait.engine.engine import Engine
 from plait.engine.export import writers
@@ -111,6 +112,10 @@ def gradients_averaged_over_ranks(plan):
     plant(fsdp, "_set_collectives", lambda unit, on_cpu: (stock(unit, on_cpu), unit.set_gradient_divide_factor(2.0)))
 
 
+def term_lost_in_a_large_reduction(plan):
+    plant(gloo, "_add", lambda totals, terms: None)
+
+
 def gradient_lost_between_stages(plan):
     stock = MicroBatchContext.input_grads
     plant(MicroBatchContext, "input_grads", lambda self: [None if grad is None else 0 * grad for grad in stock(self)])
@@ -164,6 +169,7 @@ FAULTS = {
     replacement_that_crashes: ("llama", DATA, "model.layers.1.mlp", "forward", "RuntimeError"),
     lost_tie: ("llama", PIPELINE, "model.embed_tokens", "backward", "tied to lm_head.weight"),
     gradients_averaged_over_ranks: ("mistral", DATA, "lm_head", "backward", "is 0.5 times"),
+    term_lost_in_a_large_reduction: ("llama", replace(DATA, zero=1), ..., "backward", "sent as large ones"),
     gradient_lost_between_stages: ("mistral", PIPELINE, "model", "backward", "reaches model.layers.0"),
     replicas_counted_twice_in_the_norm: ("llama", TENSOR, None, None, "their norm is"),
     update_that_misses_a_shard: ("llama", DATA, "model.norm", None, "after the update"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from torch import nn
 from plait import fast_paths
 from plait.config.layout import Layout, format_layout
 from plait.config.user_code import attribute_errors, load_function
+from plait.cpu import gloo
 from plait.distributed import job, memory
 from plait.distributed.sync import all_gather_call, run_on_all, run_on_rank0, run_with_heartbeat
 from plait.engine.optim.factories import OptimizerFactory
@@ -445,15 +447,21 @@ class Check:
         return relative_error(result.loss, self._prepared.steps[number].loss) <= self._tolerance
 
     def _resume(self, checkpoint: Path) -> Difference | None:
-        engine = self._prepared.make_engine()
+        """This engine gathers and reduces its blocks as large ones, which no tiny model would otherwise."""
+        with mock.patch.object(gloo, "MIN_UNBUFFERED_NUMEL", 1):
+            engine = self._prepared.make_engine()
         engine.load(checkpoint)
         loaded = compare_tensors(engine.weights(), self._prepared.steps[0].weights, engine.experts)
-        engine.step(self._setup.batches[1])
-        updated = compare_tensors(engine.weights(), self._prepared.steps[1].weights, engine.experts)
-        self.errors["resume"] = max(max_error(loaded), max_error(updated))
-        return self._weight_difference(loaded, "after a save and a load") or self._weight_difference(
-            updated, "the weights are loaded right, but after the next update"
-        )
+        expected, result = self._prepared.steps[1], engine.step(self._setup.batches[1])
+        gradients = compare_tensors(engine.gradients(result), expected.gradients, engine.experts)
+        updated = compare_tensors(engine.weights(), expected.weights, engine.experts)
+        self.errors["resume"] = max(map(max_error, (loaded, gradients, updated)))
+        if difference := self._weight_difference(loaded, "after a save and a load"):
+            return difference
+        if max_error(gradients) > self._tolerance:
+            found = self._gradient_difference(engine, gradients, expected)
+            return replace(found, what=f"after a load, with blocks sent as large ones are, {found.what}")
+        return self._weight_difference(updated, "the weights are loaded right, but after the next update")
 
     def _export(self, engine: EngineUnderTest) -> Difference | None:
         """Stock transformers must read back what the engine holds. It rounds some weights to fp32, so all are."""

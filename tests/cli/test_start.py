@@ -1,6 +1,7 @@
 """What a start costs, as counted budgets: modules imported, models built, bytes hashed and objects collected."""
 
 import json
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -13,6 +14,7 @@ import pytest
 from transformers import GenerationConfig
 
 import plait
+from plait.cli import app
 from plait.models import files
 from plait.training.recipes import read_recipe
 from plait.training.typos import refuse_typos
@@ -84,6 +86,24 @@ def test_no_real_option_of_generate_is_taken_for_a_mistake(tmp_path):
     refuse_typos(read_recipe({"model.name": NAME, "generate": options}), runs_all_code=True)
     with pytest.raises(plait.Refusal, match=r"Did you mean generate\.max_new_tokens"):
         refuse_typos(read_recipe({"model.name": NAME, "generate.max_new_token": 3}), runs_all_code=True)
+
+
+def test_a_rank_of_a_check_needs_no_copy_of_the_model(monkeypatch):
+    monkeypatch.setattr(app, "_is_a_rank", lambda: True)
+    assert app._read_recipe(["model.name=/only/on/the/first/machine"]).model.name.endswith("machine")
+
+
+INTERRUPTED_IMPORT = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, args: event == "import" and args[0].startswith("torch") and signal.raise_signal(2))
+import plait.training.preload
+"""
+
+
+def test_ctrl_c_ends_a_loading_fork_server_without_a_traceback():
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED_IMPORT], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
 
 
 def calls_in(profile):

@@ -349,7 +349,8 @@ def _read_recipe(arguments: list[str] | None, trains: bool = False) -> "Recipe":
     from plait.training.typos import refuse_typos
 
     recipe = read_recipe(*_split_arguments(arguments))
-    refuse_typos(recipe, runs_all_code=trains and not _is_a_rank())  # not every machine of a job needs every file
+    if not _is_a_rank():  # not every machine of a job needs every file
+        refuse_typos(recipe, runs_all_code=trains)
     return recipe
 
 
@@ -408,9 +409,9 @@ def _should_show_error() -> bool:
 
 def main() -> None:
     reexec_with_malloc_tunables()
-    keep_imports_frozen()
     try:
-        app(prog_name="plait")
+        with keep_imports_frozen():
+            app(prog_name="plait")
     except SystemExit as end:
         if end.code == INTERRUPTED:
             os._exit(INTERRUPTED)  # Python would wait for a save that is under way

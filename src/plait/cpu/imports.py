@@ -9,14 +9,19 @@ from contextlib import contextmanager
 _stays_frozen = False
 
 
-def keep_imports_frozen() -> None:
-    """Hide what `paused_gc` imports from all later collections, of which a full one would take up to a second.
+@contextmanager
+def keep_imports_frozen() -> Iterator[None]:
+    """Hide what `paused_gc` imports in this block from all later collections, since a full one takes up to a second.
 
-    Only for a process of plait's own, since a program's objects would be frozen too, and their cycles never freed.
+    Only around plait's own code, since a program's objects would be frozen too, and their cycles never freed.
     """
     global _stays_frozen
     _stays_frozen = True
     atexit.register(gc.unfreeze)  # or Triton's bindings report all that is frozen as leaked
+    try:
+        yield
+    finally:
+        _stays_frozen = False
 
 
 @contextmanager

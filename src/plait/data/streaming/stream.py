@@ -78,10 +78,16 @@ class Stream:
         means = [own.stats.counts[what] / max(1, own.items) for own in self.facts.surveys]
         return float(np.average(means, weights=self.facts.shares))
 
+    def take(self, count: int) -> Dataset:
+        """Return the next items as stored rows. All ranks call it."""
+        return self._as_rows(run_on_rank0("data", lambda: self.opened.mix.draw(count).items if self.opened else []))
+
     def collate(self, items: Sequence[Item]) -> dict[str, Any]:
+        return next(self._as_rows(items).sequential_batches(len(items)))
+
+    def _as_rows(self, items: Sequence[Item]) -> Dataset:
         summary = reduce(iadd, (DataStats(columns=own.stats.columns) for own in self.facts.surveys), DataStats())
-        rows = Dataset([DatasetPart(ItemStore(items, summary), None)], self.reads, self.loader, self.keys)
-        return next(rows.sequential_batches(len(items)))
+        return Dataset([DatasetPart(ItemStore(items, summary), None)], self.reads, self.loader, self.keys)
 
 
 class StreamFeed:

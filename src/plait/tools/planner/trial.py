@@ -29,7 +29,7 @@ from plait.training.objectives.base import Objective
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.optim import LRSchedule, record_peak_rates
 from plait.training.setup import Setup
-from plait.training.streamed_inputs import inputs_for
+from plait.training.streamed_inputs import StreamedInputs, inputs_for
 
 _BATCHES_DRAWN, _BATCHES_TIMED = 16, 2
 _SECONDS_TIMED, _MOST_PASSES = 1.0, 10
@@ -58,11 +58,13 @@ def time_recipe(recipe: Recipe, rows_read: int, planned: BatchStats) -> StepTime
     """Train on the first `rows_read` rows of each source, or without any on random tokens in the `planned` shape."""
     factory = ObjectiveFactory(recipe)
     inputs = run_on_all("plan", lambda: inputs_for(recipe))
-    if rows_read:
-        rows, _ = inputs.first_rows(rows_read, *factory.reading)
-    else:
+    if not rows_read:
         rows = _random_rows(recipe, inputs, factory.reading, planned, bool(factory.traits.samples_per_prompt))
-    if rows.reads == "unpaired":
+    elif isinstance(inputs, StreamedInputs):
+        rows = inputs.stream(factory.reading)[0].take(rows_read)
+    else:
+        rows, _ = inputs.first_rows(rows_read, *factory.reading)
+    if rows.reads == "unpaired" and not any(inputs.labels):  # a stream has counted its own
         inputs.labels = rows.labels_per_epoch()
     setup = Setup(recipe, inputs, factory.traits, trains=True)
     setup.feed = feed = StoredFeed(rows, recipe.train.batch_size, True, recipe.train.seed)

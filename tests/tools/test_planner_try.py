@@ -7,12 +7,14 @@ import socket
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import count
+from pathlib import Path
 
 import psutil
 import pytest
 
-from plait import Layout
+from plait import Layout, Objective
 from plait.config.layout import format_layout
+from plait.data.images.rows import IMAGE_INPUTS
 from plait.resolve.probe.cache import probe_cache_dir
 from plait.tools.planner import machine, race
 from plait.tools.planner.api import open_forecaster
@@ -22,7 +24,9 @@ from plait.tools.planner.trial import StepTimes, time_recipe
 from plait.training.monitor.step_metrics import SKIPPED
 from plait.training.recipes import read_recipe
 from tests.support.marks import sweep_except, sweep_only
+from tests.support.pictures import draw_picture
 from tests.support.preferences import settings_of
+from tests.support.processors import save_toy
 from tests.support.runs import PLAIT, TORCHRUN, as_arguments, command, process_tree, small_run, started, wait_until
 from tests.support.srun import as_task
 
@@ -179,6 +183,21 @@ def test_measurements_correct_later_estimates_until_they_are_cleared(words, pret
     assert not measurements_dir().exists()
 
 
+def test_trying_again_undoes_what_a_busy_machine_has_measured(words, pretend, monkeypatch):
+    words = [*words, "--ranks", 2]
+    first = pretend(lambda layout: 1000)
+    planned(*words, "--try", 1)
+    planned(*words, "data.max_length=8", "--try", 1)
+    monkeypatch.setattr(machine, "_rates", lambda device, dtype: (1.1e8, 1e10))
+    again = pretend(lambda layout: 1)
+    assert planned(*words, "--try", 1)["corrected_by"] == 2
+    assert again == first[:1]
+    monkeypatch.setattr(machine, "_rates", lambda device, dtype: (2e8, 1e10))
+    assert planned(*words, "--try", 1)["corrected_by"] == 0
+    assert planned(*words)["corrected_by"] == 1
+    assert read_measurements()[0].rates == (2e8, 1e10)
+
+
 @pytest.mark.parametrize(
     ("more", "said"),
     [
@@ -219,6 +238,36 @@ def test_each_objective_is_timed_with_data_and_without(gpt2_folder, tmp_path, mo
     probed = open_forecaster(PlanRequest.of(recipe, None, None, None))[0].probed
     times = time_recipe(recipe, len(probed.lengths), probed.rows)
     assert (bool(probed.lengths), times.has_trained, math.isfinite(times.seconds)) == (has_data, True, True)
+
+
+def timed(words):
+    recipe = read_recipe(None, words)
+    probed = open_forecaster(PlanRequest.of(recipe, None, None, None))[0].probed
+    assert probed.lengths
+    return time_recipe(recipe, len(probed.lengths), probed.rows)
+
+
+@pytest.mark.parametrize("name", sweep_except(["sft", "dpo", "kto", "grpo"], "sft"))
+def test_a_stream_is_read_as_the_run_would_read_it(gpt2_folder, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("plait.tools.planner.trial._SECONDS_TIMED", 0)
+    settings = settings_of(name, gpt2_folder, tmp_path) | {"data.max_length": 24, "train.steps": 9, "data.eval": None}
+    file = Path(settings["data.train"])
+    file.write_text(file.read_text().replace("\n", "\n{no row\n", 1))
+    assert timed(as_arguments(settings | {"data.streaming": True, "data.skip_bad_rows": True})).has_trained
+
+
+@pytest.mark.parametrize("streams", sweep_except([False, True], True))
+def test_rows_with_images_run_the_tower(tmp_path, monkeypatch, streams):
+    monkeypatch.setattr("plait.tools.planner.trial._SECONDS_TIMED", 0)
+    save_toy("llava", tmp_path / "model")
+    draw_picture(path=tmp_path / "picture.png")
+    rows = [{"prompt": "a b", "completion": "c", "images": ["picture.png"] * count} for count in (1, 0, 2)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {"model.name": str(tmp_path / "model"), "data.train": str(tmp_path / "rows.jsonl"), "train.steps": 9}
+    seen, step = [], Objective.step
+    monkeypatch.setattr(Objective, "step", lambda self, batch: seen.append(IMAGE_INPUTS in batch) or step(self, batch))
+    assert timed(as_arguments(settings | {"data.streaming": streams, "train.batch_size": 3})).has_trained
+    assert set(seen) == {True}
 
 
 def test_all_layouts_get_the_same_batches_whose_first_steps_are_not_timed(words, monkeypatch):

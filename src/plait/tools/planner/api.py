@@ -92,7 +92,7 @@ def open_forecaster(request: PlanRequest, objective: ObjectiveFactory | None = N
         describe_rows(recipe, workload, bool(probed.lengths), dry_run.unread_reason),
         *describe_images(probed, is_assumed=bool(assumed)),
     ]
-    hardware = gpu or measure_hardware(device.type, device.dtype, is_apart=bool(request.tries))
+    hardware = gpu or measure_hardware(device.type, device.dtype, is_trying=bool(request.tries))
     hardware = replace(hardware, host_memory=request.host_memory or hardware.host_memory)
     return Forecaster(probed, hardware, _pass_counts(recipe, objective.traits), request.memory), basis
 
@@ -160,10 +160,10 @@ def run_planner(request: PlanRequest) -> PlanResult:
         probed.confirm(layout := resolve_layout(layout, forecaster))
         forecasts = [forecaster(layout)]
     correction = Correction(request.recipe, forecaster)
-    forecasts = correction.applied_to(forecasts)
+    # Uncorrected estimates choose, or a layout that was once measured on a busy machine might never run again.
     race = _try_best(request, forecaster, forecasts) if request.tries else None
     trials = race.trials if race else {}
-    by_layout = {each.layout: each for each in forecasts}
+    by_layout = {each.layout: each for each in correction.applied_to(forecasts)}
     forecasts = [by_layout[each] for each in dict.fromkeys([*trials, *by_layout])]
     best, inputs = forecasts[0], probed.estimate_inputs(forecasts[0].layout)
     fits = trials[best.layout].fits if trials else forecaster.fits(best.layout)

@@ -32,10 +32,11 @@ class Correction:
     """For one recipe on one hardware. All ranks take rank 0's measurements, so that they rank layouts alike."""
 
     def __init__(self, recipe: Recipe, forecaster: Forecaster) -> None:
-        self._forecaster, self._model = forecaster, printable(recipe.model.name)
-        hardware = forecaster.hardware
+        hardware, self._model = forecaster.hardware, printable(recipe.model.name)
         self._hardware, self._known = measurements_on(hardware.name, hardware.device, forecaster.probed.stats.dtype)
-        self._timed = [each for each in self._known if each.measured_seconds][:_MOST_MEASUREMENTS]
+        self._rates = hardware.narrow_flops, hardware.bandwidth
+        comparable = (each for each in self._known if each.rates == self._rates)
+        self._timed = [each for each in comparable if each.measured_seconds][:_MOST_MEASUREMENTS]
         work = recipe.model, recipe.train.objective, recipe.objective_settings, recipe.generate, recipe.optimizer.name
         self._workload = hashlib.sha256(repr((work, forecaster.probed.rows)).encode()).hexdigest()
 
@@ -61,10 +62,10 @@ class Correction:
         return forecast._replace(seconds=Seconds(*(factor * part for part in forecast.seconds)), correction=factor)
 
     def measurement(self, uncorrected: Forecast, seconds: float | None) -> Measurement:
-        hardware, total = self._forecaster.hardware, uncorrected.step_seconds
+        total = uncorrected.step_seconds
         return Measurement(
             hardware=self._hardware,
-            rates=(hardware.narrow_flops, hardware.bandwidth),
+            rates=self._rates,
             model=self._model,
             workload=self._workload,
             layout=format_layout(uncorrected.layout),

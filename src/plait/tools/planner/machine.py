@@ -26,18 +26,25 @@ _SOCKET_COPIES = 20
 """Sending a byte over gloo and receiving another takes a core as long as moving so many through memory."""
 _NOMINAL_MEMORY = 1.1
 """A GPU's nominal memory may be this many times what CUDA reports."""
+_WAS_BUSY = 1.3
+"""If a rate is now this many times the one that was kept, the machine is taken to have been busy then."""
 
 
-def measure_hardware(device: str, dtype: torch.dtype, is_apart: bool = False) -> Hardware:
-    """Rank 0 answers for all. With `is_apart`, another process measures a GPU, so that this one holds none of it."""
+def measure_hardware(device: str, dtype: torch.dtype, is_trying: bool = False) -> Hardware:
+    """Rank 0 answers for all. Kept measurements correct the estimates that their rates give, so those rates stay.
+
+    Only before trials are they measured again, on a GPU by another process, so that this one holds none of it.
+    """
     _, known = measurements_on(HERE, device, dtype)
     measure = partial(run_on_rank0, "plan", partial(_rates, torch.device(device), dtype))
-    if known:  # a measurement corrects the estimate that these rates give
+    if known and not is_trying:
         rates = known[0].rates
-    elif is_apart and device == "cuda":
+    elif is_trying and device == "cuda":
         rates = launch_apart(measure, job.running_ranks() or 1, "cuda", job.hang_timeout())
     else:
         rates = measure()
+    if known and all(now < _WAS_BUSY * then for now, then in zip(rates, known[0].rates, strict=True)):
+        rates = known[0].rates
     return run_on_rank0("plan", partial(_gpus if device == "cuda" else _cores, *rates))
 
 

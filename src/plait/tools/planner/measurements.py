@@ -56,7 +56,7 @@ def read_measurements() -> list[Measurement]:
     for file in measurements_dir().glob("*.json"):
         with suppress(OSError, ValidationError):
             found.append(Measurement.model_validate_json(file.read_bytes()))
-    usable = (each for each in found if each.versions == versions and time.time() - each.date < _SECONDS_KEPT)
+    usable = (each for each in found if each.versions == versions and abs(time.time() - each.date) < _SECONDS_KEPT)
     return sorted(usable, key=lambda each: -each.date)
 
 
@@ -73,7 +73,7 @@ def save_measurements(measurements: list[Measurement]) -> None:
     except OSError as error:
         log.warning("The measurements couldn't be kept in %s: %s.", folder, error.strerror or error)
         return
-    for file in folder.iterdir():
+    for file in folder.glob("*"):  # `plait cache --clear` may have removed the folder
         with suppress(OSError):  # another process may be removing it
             if time.time() - file.stat().st_mtime > _SECONDS_KEPT:
                 file.unlink()

@@ -41,7 +41,7 @@ class Measurement(BaseModel):
     """Before any correction."""
     measured_seconds: _Positive | None
     """It is `None` if the layout ran out of memory."""
-    date: Annotated[float, Field(gt=0, lt=2**34, default_factory=time.time)]
+    date: float = Field(gt=0, lt=2**34, default_factory=time.time)
     versions: str = Field(default_factory=lambda: _versions())
 
 

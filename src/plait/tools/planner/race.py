@@ -86,7 +86,7 @@ class Race:
 
     def __init__(self, recipe: Recipe, forecaster: Forecaster) -> None:
         self._recipe, self._forecaster = recipe.model_copy(deep=True), forecaster
-        self._recipe.data.eval = None  # opening a stream would tokenize it
+        self._recipe.data.eval = []  # opening a stream would tokenize it
         self._device = job.pick_device(forecaster.hardware.device, 1)
         self._lacks_weights = bool(recipe.model.pretrained) and not _has_weights(recipe)
         if self._lacks_weights:

@@ -116,7 +116,7 @@ def _random_rows(recipe: Recipe, inputs: Inputs, reading: Reading, planned: Batc
     for number, is_desirable in zip(range(_BATCHES_TIMED * recipe.train.batch_size), cycle([True, False])):
         sides = generator.integers(vocabulary, size=(1 + (reading.reads == "pairs"), length))
         place, text = f"Random row {number + 1}", inputs.tokenizer.decode(sides[0]) if inputs.tokenizer else ""
-        note = {"place": place, "text": text, "columns": {}, "messages": None}
+        note: dict[str, object] = {"place": place, "text": text, "columns": {}, "messages": None}
         label = {"label": is_desirable, "is_second_side": False}
         rows = [np.stack([ids, ids]) for ids in sides]
         items.append(

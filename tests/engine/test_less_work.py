@@ -100,6 +100,73 @@ def test_the_probe_rejects_a_layer_that_later_tokens_read(monkeypatch):
     assert LAST_LAYER not in record.ran
 
 
+@pytest.mark.parametrize("shared", ["mlp", "layer"])
+def test_a_module_that_an_earlier_layer_shares_runs_on_all_tokens(shared):
+    model = wide()
+    layers = model.model.layers
+    if shared == "mlp":
+        layers[1].mlp = layers[0].mlp
+    else:
+        layers[1] = layers[0]
+    measured = measure_engine(model, Layout(), ONE_ROW, precision="fp64", device="cpu")
+    assert_same(measured, measure_reference(model, ONE_ROW), 1e-10)
+
+
+class WithoutMixing(torch.nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        for name, child in attention.named_children():
+            self.add_module(name, child)
+
+    def forward(self, hidden_states, **kwargs):
+        return self.o_proj(self.v_proj(hidden_states).repeat(1, 1, 3)), None
+
+
+def test_a_replaced_layer_does_not_stand_for_the_last():
+    model = wide(num_hidden_layers=3)
+    options = {"plan": lambda plan: plan["model.layers.1.self_attn"].replace(WithoutMixing), "device": "cpu"}
+    measured = measure_engine(model, Layout(), ONE_ROW, precision="fp64", **options)
+    model.model.layers[1].self_attn = WithoutMixing(model.model.layers[1].self_attn)
+    assert_same(measured, measure_reference(model, ONE_ROW), 1e-10)
+
+
+def test_a_hook_gets_the_gradient_of_the_gate():
+    def halve_gradient(module, args, output):
+        output.register_hook(lambda grad: grad / 2)
+
+    model = wide()
+    model.model.layers[0].mlp.act_fn.register_forward_hook(halve_gradient)
+    measured = measure_engine(model, Layout(), ONE_ROW, precision="fp64", device="cpu")
+    assert_same(measured, measure_reference(model, ONE_ROW), 1e-10)
+
+
+@pytest.mark.parametrize("hooked", ["", "lora_A", "lora_B"])
+def test_fusing_adapters_changes_nothing_for_a_hook(hooked):
+    def double(module, args, output):
+        return 2 * output
+
+    layer = torch.nn.Linear(5, 7).requires_grad_(False)
+    if not hooked:
+        layer.register_forward_hook(double)
+    LoraAdapter(layer, 2, 1.5, 0.0)
+    for matrix in (layer.lora_A, layer.lora_B):
+        matrix.to_empty(device="cpu").reset_parameters()
+    if hooked:
+        layer.get_submodule(hooked).register_forward_hook(double)
+    expected = layer(input := torch.randn(3, 5))
+    fuse_adapters([layer])
+    torch.testing.assert_close(layer(input), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("pooled_ranks")
+def test_the_checks_tiny_hybrid_ends_in_the_kind_of_layer_that_skips_prompts(tmp_path):
+    sizes = {"num_hidden_layers": 6, "intermediate_size": WIDE, "block_auto_adjust_ff_dim": False}
+    tiny_config("lfm2", layer_types=["conv", "full_attention"] * 3, **sizes).save_pretrained(tmp_path)
+    verdict = plait.check(str(tmp_path), layout=Layout(data=1), plan=lambda plan: plan["model.layers.2"].recompute())
+    assert verdict and "4 of its 6 blocks" in str(verdict), verdict
+
+
 @pytest.mark.parametrize("lora", [None, {"rank": 3, "dropout": 0.3}])
 def test_dropout_draws_the_same_masks(lora):
     model, weights = wide("gpt2", resid_pdrop=0.3), []

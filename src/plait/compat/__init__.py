@@ -258,6 +258,10 @@ def call_with_tensors(module: nn.Module, tensors: dict[str, torch.Tensor], call:
                 parameters[name] = own
 
 
+def first_forward_hook(module: nn.Module) -> Any:
+    return next(iter(module._forward_hooks.values()), None)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Return whether code other than transformers' own output recorder runs around this module's forward."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

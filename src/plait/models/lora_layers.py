@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from plait import compat
 from plait.models import linear
 from plait.models.structure import vocabulary_size
 from plait.names import leaf, parent
@@ -39,6 +40,11 @@ class LoraAdapter:
 
     def add(self, layer: Any, input: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         return self._adapt(layer, input, output) if self.is_on else output
+
+    def can_fuse(self, layer: Any) -> bool:
+        """A hook before this one must see the output without the term, and one on A or B needs them to be called."""
+        is_first = compat.first_forward_hook(layer) == self._hook
+        return is_first and not (compat.has_hooks(layer.lora_A) or compat.has_hooks(layer.lora_B))
 
     def _hook(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
         return output if self.is_fused else self.add(layer, (*args, *kwargs.values())[0], output)

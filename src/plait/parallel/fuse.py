@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers.activations import SiLUActivation
 
-from plait import fast_paths
+from plait import compat, fast_paths
 from plait.errors import Refusal
 from plait.fast_paths import FastPath
 from plait.kernels.fp64 import force_fp64
@@ -102,7 +102,8 @@ def fusable_norm(module: nn.Module) -> RMSNorm | None:
 def fusable_gate(module: nn.Module) -> nn.Module | None:
     """Return the activation of an MLP that has nothing but linear layers, SiLU and dropout."""
     others = [child for child in module.children() if not (linear.is_linear(child) or isinstance(child, nn.Dropout))]
-    is_silu = len(others) == 1 and type(others[0]) in (nn.SiLU, SiLUActivation)
+    # A hook may want the gradient of the activation's output, which the fused product passes by.
+    is_silu = len(others) == 1 and type(others[0]) in (nn.SiLU, SiLUActivation) and not compat.has_hooks(others[0])
     return others[0] if is_silu and _is_stock(module) and any(map(linear.is_linear, module.children())) else None
 
 

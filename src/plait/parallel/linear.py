@@ -359,7 +359,7 @@ def enable_onednn(blocks: Iterable[nn.Module]) -> None:
 def fuse_adapters(modules: Iterable[nn.Module]) -> None:
     """Have those of the modules that are local linear layers with plain LoRA add its term inside their own GEMMs."""
     for layer in modules:
-        if type(adapter := get_lora_adapter(layer)) is LoraAdapter and _is_plain(layer):
+        if type(adapter := get_lora_adapter(layer)) is LoraAdapter and _is_plain(layer) and adapter.can_fuse(layer):
             owner = linear_forward(layer)
             if owner._is_local and owner.fused is None and owner.deferred is None:
                 owner.adapter, adapter.is_fused = adapter, True

@@ -17,7 +17,7 @@ from plait.models.experts import find_experts
 from plait.models.moe import find_routers, router_modules
 from plait.models.structure import count_parameters, find_layers
 from plait.models.tiny import random_tokens
-from plait.names import enclosing
+from plait.names import enclosing, leaf
 from plait.resolve.probe.cache import note_trial_error
 from plait.resolve.probe.context import OtherAxes
 from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
@@ -25,10 +25,13 @@ from plait.resolve.probe.runner import ExecutionConfig, ParityRunner
 _FEWEST_PARAMETERS = 2**18
 """In a smaller layer, picking the tokens costs as much as it saves."""
 _LENGTH, _PROMPT = 12, 6
+_ADAPTERS = ("lora_A", "lora_B")
 
 
-def probe_last_layer(model: Any, runner: ParityRunner, execution: ExecutionConfig, others: OtherAxes) -> frozenset[str]:
-    """Return their names within that layer."""
+def probe_last_layer(
+    model: Any, runner: ParityRunner, execution: ExecutionConfig, others: OtherAxes, replaced: list[str]
+) -> frozenset[str]:
+    """Return their names within that layer. `replaced` names the modules that the user's plan replaces."""
     layout, layers = replace(others.layout, expert=1), find_layers(model)
     if layout.context > 1 or tensor_mesh_shape(layout) or execution.backbone is None or not (layers and runner.layers):
         return frozenset()
@@ -37,17 +40,31 @@ def probe_last_layer(model: Any, runner: ParityRunner, execution: ExecutionConfi
     last, tiny_last = model.get_submodule(layers[-1]), runner.tiny.get_submodule(runner.layers[-1])
     if routes or find_experts(last) or count_parameters(last) < _FEWEST_PARAMETERS:
         return frozenset()
-    linears = {name: own for name, own in tiny_last.named_modules() if linear.is_linear(own) and "lora_" not in name}
-    if linears.keys() != {name for name, own in last.named_modules() if linear.is_linear(own)}:
-        return frozenset()  # the tiny model ends in another kind of layer
+    is_edited_apart = runner.layers[-1] != layers[-1] and any(enclosing(name, runner.layers[-1:]) for name in replaced)
+    if is_edited_apart or not are_alike(last, tiny_last) or _repeats_linear_layers(model):
+        return frozenset()  # the tiny model's last layer can't stand for the real one
     try:
-        names, with_prompts = _unread_in_prompts(runner, linears), runner.with_prompts()
+        names, with_prompts = _unread_in_prompts(runner, _linears(tiny_last)), runner.with_prompts()
     except Exception as error:
         note_trial_error(error)
         return frozenset()
     stage_deps = others.stage_deps if layout.pipeline > 1 else None
     holds = names and not with_prompts.fault(execution, others.edits, layout, stage_deps, only_at_targets=names)
     return names if holds else frozenset()
+
+
+def are_alike(layer: nn.Module, other: nn.Module) -> bool:
+    return _linears(layer).keys() == _linears(other).keys()
+
+
+def _linears(layer: nn.Module) -> dict[str, nn.Module]:
+    return {name: own for name, own in layer.named_modules() if linear.is_linear(own) and leaf(name) not in _ADAPTERS}
+
+
+def _repeats_linear_layers(model: nn.Module) -> bool:
+    """A user may have put one module in several layers, of which a model built from the config knows nothing."""
+    linears = [own for _, own in model.named_modules(remove_duplicate=False) if linear.is_linear(own)]
+    return len(set(linears)) < len(linears)
 
 
 def _unread_in_prompts(runner: ParityRunner, linears: dict[str, nn.Module]) -> frozenset[str]:

@@ -80,7 +80,7 @@ class ProbeResult:
     skip_reason: str | None = None
     """Why no fast path could be tried, if none could."""
     block_parameters: int | None = None
-    """The size of the full model's blocks. `plait check` compiles its tiny model if the full one would be compiled."""
+    """The size of the full model's blocks. `plait check` compiles and fuses its tiny model as the full one would be."""
     context: ContextSplit = field(default_factory=ContextSplit)
     tiled: frozenset[str] = frozenset()
     """The classes of the modules that may run in tiles of any size. It is empty unless the layout has tiles."""
@@ -146,7 +146,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
                 tensor = replace(tensor, sequence_parallel=False, warnings=[*tensor.warnings, _NO_SEQUENCE_PARALLEL])
             tiled, untiled = probe_tiling(plan, layout, tensor, runner, execution)
             prefixes = probe_prefix_sharing(runner, execution, others)
-            only_at_targets = probe_last_layer(model, runner, execution, others)
+            only_at_targets = probe_last_layer(model, runner, execution, others, replaced)
             ignores_zeros = runner.ignores_zero_token_types()
             idle = [_NO_BALANCING_LOSS] if has_balancing_loss(model) and not runner.adds_balancing_loss else []
     except CannotProbe as reason:
@@ -170,6 +170,7 @@ def probe(model: Any, plan: Plan, layout: Layout, adapters: Adapters | None = No
             tensor,
             warnings=[warning, *tensor.warnings],
             skip_reason=str(reason),
+            block_parameters=count_block_parameters(model),
             prefixes=PrefixSharing(f"the model can't be probed: {reason}"),
         )
     warnings = [*_slow_path_warnings(model, execution), *idle, *tensor.warnings, *context_warnings(context), *untiled]

@@ -27,6 +27,7 @@ from plait.models.lora_layers import MAGNITUDES, TOKEN_ROWS, lora_names
 from plait.models.precision import kept_in_fp32
 from plait.models.structure import dropped_modules, find_blocks, find_layers, map_tensors, vocabulary_size
 from plait.models.tiny import CannotShrink, SizeOverrides, expert_overrides, perturb, shrink
+from plait.models.tiny.depth import depths_to_try
 from plait.models.vision import Vision, get_vision
 from plait.models.wrappers import auto_class, text_model
 from plait.names import enclosing, is_inside, parent
@@ -36,6 +37,7 @@ from plait.plan.plan import Plan, edits, filter_user_edits, of_kind, set_tp_regi
 from plait.resolve.memory.workload import Workload
 from plait.resolve.model import ModelSpec
 from plait.resolve.plan import validate_edits
+from plait.resolve.probe.last_layer import are_alike
 from plait.resolve.probe.probe import ProbeResult, find_altered_module, required_modules
 from plait.resolve.resolve import DeviceSpec
 from plait.tools.check.config import CheckConfig
@@ -122,6 +124,15 @@ class FullModel:
             firsts.setdefault(frozenset(name.removeprefix(block) for name in marked if is_inside(name, block)), block)
         points = [name for name, _ in of_kind(user_edits, SplitPoint)]
         return [*required_modules(model, plan, layout), *find_layers(model)[:stages], *firsts.values(), *points]
+
+    def final_layer(self, needs: list[str], result: ProbeResult) -> list[str]:
+        """If the last layer skips prompts, name one of its kind with which a tiny model that has `needs` can end."""
+        if not result.only_at_targets:
+            return []
+        model, layers = self.model, find_layers(self.model)
+        depth = min(depths_to_try(model, needs)[0] or len(layers), len(layers))
+        last = model.get_submodule(layers[-1])
+        return [name for name in layers[depth - 1 :] if are_alike(model.get_submodule(name), last)][:1]
 
     def shrink(self, needs: list[str], layout: Layout) -> Any:
         """The tiny model's experts lie on the ranks of `layout` as evenly, or unevenly, as the real ones will."""

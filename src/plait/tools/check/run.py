@@ -157,6 +157,7 @@ def prepare(config: CheckConfig, shrunken: Layout, folder: Path) -> PreparedChec
     def set_up() -> tuple[CheckSetup, list[str], Refusal | None, bool, Continuations | None, TinyModel | None]:
         result, objection = full.probe(plan, layout)
         needs = full.required_modules(plan, layout, user_edits)
+        needs += full.final_layer(needs, result)
         small = full.shrink(needs, layout)
         layers = find_moe_layers(small) if config.moe_router_bias_update_rate else []
         biases = {layer.bias: layer.num_experts for layer in layers if layer.bias and layer.num_experts}

@@ -174,6 +174,7 @@ def prepare(config: CheckConfig, folder: Path) -> tuple[PreparedDeviceCheck, Edi
         )
         run_has_dropout = workload.has_dropout and model_has_dropout
         needs = full.required_modules(plan, layout, user_edits)
+        needs += full.final_layer(needs, found)
         block = full.quantization.type.block_size if full.quantization and full.quantization.type.bits == 4 else 1
         small = make_wide_tiny_model(
             model, needs, layout.tensor, is_varlen, run_has_dropout, layout.expert, block, layout.context

@@ -163,7 +163,8 @@ def test_fusing_adapters_changes_nothing_for_a_hook(hooked):
 def test_the_checks_tiny_hybrid_ends_in_the_kind_of_layer_that_skips_prompts(tmp_path):
     sizes = {"num_hidden_layers": 6, "intermediate_size": WIDE, "block_auto_adjust_ff_dim": False}
     tiny_config("lfm2", layer_types=["conv", "full_attention"] * 3, **sizes).save_pretrained(tmp_path)
-    verdict = plait.check(str(tmp_path), layout=Layout(data=1), plan=lambda plan: plan["model.layers.2"].recompute())
+    lora = {"rank": 2, "targets": ["model.layers.2.feed_forward.w1"]}  # so it needs this layer of the other kind
+    verdict = plait.check(str(tmp_path), layout=Layout(data=1), lora=lora)
     assert verdict and "4 of its 6 blocks" in str(verdict), verdict
 
 

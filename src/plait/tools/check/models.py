@@ -113,11 +113,11 @@ class FullModel:
             return self._resolver.probe(filter_user_edits(plan, Replace | Whole), layout, use_cache=False), objection
 
     def required_modules(self, plan: Plan, layout: Layout, user_edits: Edits) -> list[str]:
-        """The tiny model needs a block for each stage, and the first block that is frozen or edited in each way."""
+        """The tiny model needs a block for each stage, and the first block frozen, adapted or edited in each way."""
         model = self.model
         stages = layout.pipeline * (2 if layout.pipeline_schedule == "interleaved" else 1)
         marked = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-        marked += [*(self.adapters.weights if self.adapters else ())]
+        marked += [f"{name}.lora" for name in (self.adapters.weights if self.adapters else ())]
         marked += [f"{name}.{edit}" for name, edit in user_edits]
         firsts: dict[frozenset[str], str] = {}
         for block in find_blocks(model):

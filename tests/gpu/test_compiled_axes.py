@@ -65,6 +65,8 @@ CASES = {
     "context": Case(dense, small(context=2), 1, 2),
     "expert": Case(mixture, small(data=2, expert=2, zero=3), 2, 3),
     "tensor with qlora": Case(quantizable, small(tensor=2), 2, 8, {"lora": {"rank": 4}, "quantize": "nf4"}),
+    # Each adapter's dropout forks the random stream, which cuts the graph.
+    "tensor with lora's dropout": Case(dense, small(tensor=2), 2, 20, {"lora": LORA}),
     "tensor with dropout": Case(with_dropout, small(tensor=2), 1, 3),
     "1f1b": Case(dense, small(pipeline=2, recompute=1), 1, 0),
     "gpipe with qlora": Case(

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.usefixtures("logging_as_it_was")
         ("train.objective=ppo ppo.reward.name=a.py:b ppo.reward.label=good", "a.py:b is a function"),
     ],
 )
-def test_a_new_run_is_refused(words, message, gpt2_folder, tmp_path):
+def test_a_new_run_is_refused(words, message, gpt2_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.py").write_text("def b(completions, **columns): ...")
     own = [word.replace("\t", " ") for word in words.split(" ")]
     done = command("train", *as_arguments(small_run(gpt2_folder, tmp_path)), *own)
     assert (done.exit_code, message in " ".join(done.stderr.split())) == (2, True), done.stderr

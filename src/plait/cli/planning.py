@@ -37,7 +37,7 @@ def as_data(answer: PlanResult) -> dict[str, Any]:
         "declared_positions": answer.declared_positions,
     }
     tower = {"tower": answer.tower._asdict()} if answer.tower else {}
-    layouts = [_entry(each) | _trial_entry(answer.trials.get(each.layout)) for each in answer.forecasts]
+    layouts = [_entry(each, answer.trials.get(each.layout)) for each in answer.forecasts]
     return {**verdict, "layouts": layouts, "remedies": _remedy_entries(answer.remedies), **longest, **tower}
 
 
@@ -59,7 +59,7 @@ def _remedy_entries(found: list[RemedyForecast]) -> list[dict[str, Any]]:
     return [{"settings": remedy.words, **_entry(forecast)} for remedy, forecast in found]
 
 
-def _entry(forecast: Forecast) -> dict[str, Any]:
+def _entry(forecast: Forecast, trial: Trial | None = None) -> dict[str, Any]:
     return {
         "layout": _layout_as_json(forecast.layout),
         "peak_memory": round(forecast.memory.peak),
@@ -67,11 +67,6 @@ def _entry(forecast: Forecast) -> dict[str, Any]:
         "correction": forecast.correction,
         "memory": {kind: round(size) for kind, size in _by_kind(forecast.memory).items()},
         "traffic": {axis: round(size) for axis, size in forecast.traffic._asdict().items()},
-    }
-
-
-def _trial_entry(trial: Trial | None) -> dict[str, Any]:
-    return {
         "measured_seconds": trial and trial.seconds,
         "measured_peak_memory": trial and trial.peak_memory,
         "measured_rounds": [each.seconds for each in trial.rounds] if trial else [],

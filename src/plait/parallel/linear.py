@@ -119,7 +119,7 @@ class LinearForward:
         down, up = layer.lora_A.weight, layer.lora_B.weight
         stored = self.quantized.tensors(layer) if self.quantized else [layer.weight]
         is_frozen = not any(each is not None and each.requires_grad for each in (*stored, bias))
-        if not is_frozen or input.dtype != down.dtype or torch.is_autocast_enabled(input.device.type):
+        if not is_frozen or input.dtype != down.dtype or _is_autocast(input):
             return adapter.add(layer, input, self.multiply(input, bias))
         weight = partial(self.quantized.dequantize, *stored) if self.quantized else lambda like: stored[0]
         dropped = layer.lora_dropout(input)
@@ -137,7 +137,7 @@ class LinearForward:
         if self.quantized is not None:
             return _QuantizedLinearFunction.apply(input, *self.quantized.tensors(self._layer), bias, self)
         weight = self._layer.weight
-        can_defer = weight.is_leaf and weight.requires_grad and not torch.is_autocast_enabled(input.device.type)
+        can_defer = weight.is_leaf and weight.requires_grad and not _is_autocast(input)
         deferred = self.deferred if can_defer else None
         # A checkpointed rerun may lack the placeholders, and has to save the same tensors.
         may_overlap = self.is_overlapped and can_defer and torch.is_grad_enabled()
@@ -468,3 +468,7 @@ def _is_plain(layer: nn.Module) -> bool:
 
 def _flatten(tensor: torch.Tensor) -> torch.Tensor:
     return torch.atleast_2d(tensor).flatten(0, -2)
+
+
+def _is_autocast(input: torch.Tensor) -> bool:
+    return not input.is_meta and torch.is_autocast_enabled(input.device.type)  # torch raises for the meta device

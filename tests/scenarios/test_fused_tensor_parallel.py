@@ -54,9 +54,10 @@ def test_weights_are_the_same_at_any_recompute_and_in_any_order_of_edits(tmp_pat
         )
         for batch in batches:
             engine.step(batch)
-        for shard in map(to_local, engine._model.root.parameters()):
-            assert shard.is_contiguous()
-            assert shard.untyped_storage().nbytes() <= (len(shard) + 1) * shard.stride(0) * shard.itemsize
+        for parameter in engine._model.root.parameters():
+            assert (shard := to_local(parameter)).is_contiguous()
+            # Under ZeRO-1 a shard lies inside its gathered parameter, which is this tensor rank's part and no more.
+            assert shard.untyped_storage().nbytes() <= (len(parameter) + 1) * shard.stride(0) * shard.itemsize
         assert all(piece.is_contiguous() for piece in engine.optimizer.param_groups[0]["params"])
         engine.export(tmp_path)
         return engine.full_state_dict()

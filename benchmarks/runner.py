@@ -54,6 +54,9 @@ def metrics_of(contestant: Contestant, model: str, steps: list[list[Row]]) -> li
         environment = {name: value for name, value in os.environ.items() if name != "GLIBC_TUNABLES"}
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(contestant.threads))
         environment["CUDA_VISIBLE_DEVICES"] = ""
+        # Each instruction set gets its own kernels. Compiled peers have crashed on a cache that runs with AVX2 filled.
+        kernels = f"plait-race-kernels-{os.getuid()}-{environment.get('ATEN_CPU_CAPABILITY', 'best')}"
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(Path(tempfile.gettempdir(), kernels))
         if contestant.allocator is not None:
             environment["GLIBC_TUNABLES"] = contestant.allocator
         with log.open("w") as file:

@@ -127,7 +127,6 @@ def main() -> None:
                 lambda count: picture_rows(model, count, folder),
                 DATA,
                 PEERS,
-                tolerance=1e-4,
                 reserves=RESERVES,
                 rounds=options.rounds,
                 warm_up=1,

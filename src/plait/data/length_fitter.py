@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from plait.data.batch import NO_TARGET
-from plait.data.store import TokenStoreWriter, truncate
+from plait.data.store import RowWriter, truncate
 from plait.errors import Refusal
 from plait.limits import BLOCK_TOKENS
 
@@ -67,7 +67,7 @@ class TokenizedItem(NamedTuple):
 class LengthFitter:
     """Concatenates documents and splits them into blocks. Other rows that are too long follow `data.overlong`."""
 
-    def __init__(self, lengths: LengthLimits, writer: TokenStoreWriter) -> None:
+    def __init__(self, lengths: LengthLimits, writer: RowWriter) -> None:
         self._lengths, self._writer = lengths, writer
         self._rest: list[np.ndarray] = []
         self._rest_length, self._rest_place = 0, ""

@@ -3,16 +3,14 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
-from plait.data.batch import NO_TARGET
 from plait.data.groups import GroupWorker
 from plait.data.images.tokens import PlacedImage, count_tokens
 from plait.data.prepare import prepare_beginning
 from plait.data.readers.source import Source
-from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate
+from plait.data.store import RowWriter, TokenStore, count_targets, truncate_rows
 
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 512, 2**17
 _SAMPLE_SOURCE_ROWS = 20_000
@@ -23,14 +21,14 @@ class _SampleFull(Exception):
     pass
 
 
-class LengthSample(TokenStoreWriter):
+class LengthSample(RowWriter):
     """The lengths of a source's first rows, for the memory estimate.
 
     They are the same whether they come from its store or from tokenizing only its beginning.
     """
 
     def __init__(self) -> None:
-        self.summary = DataStats()
+        super().__init__()
         self.lengths: list[int] = []
         self.image_tokens: list[int] = []
         """How many of each row's tokens take the tower's features."""
@@ -65,27 +63,10 @@ class LengthSample(TokenStoreWriter):
         images: Sequence[Sequence[PlacedImage]] = (),
         is_second_side: bool = False,
     ) -> None:
-        for whole, own in zip(rows, images or [()] * len(rows), strict=True):
-            row, kept = truncate(whole, own, limit)
+        for row, kept in truncate_rows(rows, images, limit):
             self.image_tokens.append(count_tokens(kept))
             self.largest = max(self.largest, kept, key=count_tokens)
             self.lengths.append(row.shape[1])
-            self.targets += int(np.count_nonzero(row[1, 1:] != NO_TARGET))
+            self.targets += count_targets(row)
         if len(self.lengths) >= _SAMPLE_ROWS or sum(self.lengths) >= _SAMPLE_TOKENS:
             raise _SampleFull
-
-    def add_note(
-        self,
-        place: str,
-        whole: dict[str, Any] | None = None,
-        image_column: str | None = None,
-        rendering: dict[str, Any] | None = None,
-        **content: Any,
-    ) -> None:
-        pass
-
-    def add_columns(self, values: dict[str, Any], image_column: str | None = None) -> None:
-        pass
-
-    def leave_out(self, images: Sequence[PlacedImage]) -> None:
-        pass

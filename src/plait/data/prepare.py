@@ -18,7 +18,7 @@ from plait.data.length_fitter import LengthFitter
 from plait.data.readers.files import SourceRow
 from plait.data.readers.source import Source
 from plait.data.result_log import ResultLog
-from plait.data.store import TokenStore, TokenStoreWriter
+from plait.data.store import RowWriter, TokenStore, TokenStoreWriter
 from plait.data.workers import Machine, Workers, map_in_order
 from plait.errors import Refusal
 
@@ -39,7 +39,7 @@ def workers_for(worker: GroupWorker) -> Workers:
 
 
 def prepare(
-    source: Source, worker: GroupWorker, writer: TokenStoreWriter, unfinished: Path, others: Sequence[Machine] = ()
+    source: Source, worker: GroupWorker, writer: RowWriter, unfinished: Path, others: Sequence[Machine] = ()
 ) -> None:
     """Tokenize `source` into `writer`, with the help of `others`. `unfinished` keeps the results for a later start."""
     fitter = LengthFitter(worker.config.lengths, writer)
@@ -51,9 +51,7 @@ def prepare(
     _finish(source, worker, fitter, writer)
 
 
-def prepare_beginning(
-    source: Source, worker: GroupWorker, writer: TokenStoreWriter, is_enough: Callable[[int], bool]
-) -> bool:
+def prepare_beginning(source: Source, worker: GroupWorker, writer: RowWriter, is_enough: Callable[[int], bool]) -> bool:
     """Tokenize row by row, until `is_enough` with the number of rows read. Return whether the source ended before."""
     fitter = LengthFitter(worker.config.lengths, writer)
     for count, group in enumerate(group_rows(_rows_of(source, worker, downloads=False), 1), 1):
@@ -83,7 +81,7 @@ def _rows_of(source: Source, worker: GroupWorker, downloads: bool = True) -> Ite
     return source.rows(worker.config.columns.is_usable, worker.config.columns.are_numbered, downloads)
 
 
-def _write(result: GroupResult, fitter: LengthFitter, writer: TokenStoreWriter) -> None:
+def _write(result: GroupResult, fitter: LengthFitter, writer: RowWriter) -> None:
     writer.summary += result.tokens.stats
     for item in result.tokens.items:
         fitter.add(item)
@@ -91,7 +89,7 @@ def _write(result: GroupResult, fitter: LengthFitter, writer: TokenStoreWriter) 
         raise result.error
 
 
-def _finish(source: Source, worker: GroupWorker, fitter: LengthFitter, writer: TokenStoreWriter) -> None:
+def _finish(source: Source, worker: GroupWorker, fitter: LengthFitter, writer: RowWriter) -> None:
     fitter.finish()
     worker.config.columns.check_named(source.place, list(writer.summary.columns))
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import mmap
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -50,6 +51,16 @@ class DataStats:
         for name, own in vars(self).items():
             own.update(vars(other)[name])
         return self
+
+    def count_row(self, row: np.ndarray, images: Sequence[PlacedImage]) -> None:
+        if images:
+            self.counts.update({"images": len(images), "image tokens": count_tokens(images)})
+        targets = count_targets(row)
+        self.counts.update(rows=1, tokens=row.shape[1], targets=targets, idle=not targets)
+
+
+def count_targets(row: np.ndarray) -> int:
+    return int(np.count_nonzero(row[1, 1:] != NO_TARGET))
 
 
 class _ByteArrays:
@@ -186,11 +197,63 @@ def truncate(row: np.ndarray, images: Sequence[PlacedImage], limit: int) -> tupl
     return row[:, :limit], [image for image in images if image.stop <= limit]
 
 
-class TokenStoreWriter:
+def truncate_rows(
+    rows: list[np.ndarray], images: Sequence[Sequence[PlacedImage]], limit: int
+) -> list[tuple[np.ndarray, list[PlacedImage]]]:
+    """`images` has those of each row, if any has some."""
+    if not images:
+        return [(row[:, :limit], []) for row in rows]
+    return [truncate(row, own, limit) for row, own in zip(rows, images, strict=True)]
+
+
+class RowWriter(ABC):
+    """Takes a source's items in order. Notes and columns are encoded here, so that they read alike from any writer."""
+
+    def __init__(self) -> None:
+        self.summary = DataStats()
+
+    @abstractmethod
+    def add(
+        self,
+        rows: list[np.ndarray],
+        limit: int,
+        place: str,
+        images: Sequence[Sequence[PlacedImage]] = (),
+        is_second_side: bool = False,
+    ) -> None:
+        """Append one item's rows, truncated to `limit`. `images` has those of each row, if any has some."""
+
+    def add_note(
+        self,
+        place: str,
+        whole: dict[str, Any] | None = None,
+        image_column: str | None = None,
+        rendering: dict[str, Any] | None = None,
+        **content: Any,
+    ) -> None:
+        """`whole` takes the place of `content` in the fingerprint. `rendering` shows there through the tokens."""
+        stored = {"place": place, "image_column": image_column} if image_column else {"place": place}
+        self._write_note(json.dumps(stored | content | (rendering or {}), default=str), whole or content)
+
+    def add_columns(self, values: dict[str, Any], image_column: str | None = None) -> None:
+        self._write_columns(json.dumps([values, image_column], default=str))
+
+    def leave_out(self, images: Sequence[PlacedImage]) -> None:
+        """Note images that no row keeps, since smaller ones in their place might fit."""
+        return
+
+    def _write_note(self, note: str, fingerprinted: dict[str, Any]) -> None:
+        return
+
+    def _write_columns(self, columns: str) -> None:
+        return
+
+
+class TokenStoreWriter(RowWriter):
     """Writes a store. Its summary file comes last, and only if no exception has ended the `with` block."""
 
     def __init__(self, folder: Path) -> None:
-        self.summary = DataStats()
+        super().__init__()
         self.watched: FileStamps = {}
         self._folder, self._files, self._digest = folder, ExitStack(), hashlib.sha256()
         self._rows, self._notes, self._places = (_ByteArraysWriter(folder / name, self._files) for name in _ARRAYS)
@@ -219,50 +282,33 @@ class TokenStoreWriter:
         images: Sequence[Sequence[PlacedImage]] = (),
         is_second_side: bool = False,
     ) -> None:
-        """Append one item's rows, truncated to `limit`. `images` has those of each row, if any has some.
-
-        The second side of a pair that has come apart gets the first one's hash, so that they are held out together.
-        """
+        """The second side of a pair that has come apart gets the first one's hash, so that both are held out."""
         self._places.add(place.encode(errors="backslashreplace"))
         contents = "".join(image.ref.digest for image in images[0]).encode() if images else b""
         if not is_second_side:
             self._hash = hashlib.blake2b(rows[0][0].tobytes() + contents, digest_size=8).digest()
         self._hashes.write(self._hash)
-        for side, whole in enumerate(rows):
-            row = self._cut_with_images(whole, images[side], limit) if images else whole[:, :limit]
-            length, data, targets = row.shape[1], row.tobytes(), int(np.count_nonzero(row[1, 1:] != NO_TARGET))
+        for side, (row, kept) in enumerate(truncate_rows(rows, images, limit)):
+            if images:
+                self._add_images(kept)
+                self.leave_out(images[side][len(kept) :])
+            length, data = row.shape[1], row.tobytes()
             self._rows.add(data)
             self._digest.update(length.to_bytes(4, "little") + data)  # checkpoints hold this digest
-            self.summary.counts.update(rows=1, tokens=length, targets=targets, idle=not targets)
+            self.summary.count_row(row, kept)
             self.summary.lengths[str(length)] += 1
 
-    def add_note(
-        self,
-        place: str,
-        whole: dict[str, Any] | None = None,
-        image_column: str | None = None,
-        rendering: dict[str, Any] | None = None,
-        **content: Any,
-    ) -> None:
-        """`whole` takes the place of `content` in the fingerprint. `rendering` shows there through the tokens."""
-        stored = {"place": place, "image_column": image_column} if image_column else {"place": place}
-        self._notes.add(json.dumps(stored | content | (rendering or {}), default=str).encode())
-        self._digest.update(json.dumps(whole or content, default=str).encode())
-
-    def add_columns(self, values: dict[str, Any], image_column: str | None = None) -> None:
-        self._columns.add(stored := json.dumps([values, image_column], default=str).encode())
-        self._columns_digest.update(stored)
-
     def leave_out(self, images: Sequence[PlacedImage]) -> None:
-        """Note images that no row keeps, since smaller ones in their place might fit."""
         if images:
             self._left_out.add(_encode_images(images))
 
-    def _cut_with_images(self, whole: np.ndarray, images: Sequence[PlacedImage], limit: int) -> np.ndarray:
-        row, kept = truncate(whole, images, limit)
-        self._add_images(kept)
-        self.leave_out(images[len(kept) :])
-        return row
+    def _write_note(self, note: str, fingerprinted: dict[str, Any]) -> None:
+        self._notes.add(note.encode())
+        self._digest.update(json.dumps(fingerprinted, default=str).encode())
+
+    def _write_columns(self, columns: str) -> None:
+        self._columns.add(stored := columns.encode())
+        self._columns_digest.update(stored)
 
     def _add_images(self, images: Sequence[PlacedImage]) -> None:
         if not images:
@@ -275,7 +321,6 @@ class TokenStoreWriter:
         if tokens > self._most_image_tokens:
             self._largest, self._most_image_tokens = index, tokens
         self._digest.update("".join(image.ref.digest for image in images).encode())
-        self.summary.counts.update({"images": len(images), "image tokens": tokens})
 
     @cached_property
     def _images(self) -> _ByteArraysWriter:

@@ -156,7 +156,10 @@ class _Reader:
 
 
 def _in_pool(pool: Pool, source: int, ahead: int, groups: Iterator[RowGroup]) -> Iterator[tuple[RowGroup, Tokens]]:
-    """An error in reading waits its turn, so the run ends at the same step as without workers."""
+    """Unlike `map_in_order`, it stays `ahead` groups ahead however slowly they are taken.
+
+    An error in reading waits its turn, so the run ends at the same step as without workers.
+    """
     waiting, error = deque[tuple[RowGroup, Future[Tokens]]](), None
     while True:
         try:

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from plait.data.batch import NO_TARGET
 from plait.data.images.tokens import PlacedImage, count_tokens
-from plait.data.store import DataStats, TokenStore, TokenStoreWriter, truncate
+from plait.data.store import DataStats, RowWriter, TokenStore, truncate_rows
 
 
 @dataclass(slots=True)
@@ -26,9 +25,10 @@ class Item:
     """These two are JSON, which makes of their values what the store's files do."""
 
 
-class ItemWriter(TokenStoreWriter):
+class ItemWriter(RowWriter):
     def __init__(self, source: int) -> None:
-        self.summary, self._source = DataStats(), source
+        super().__init__()
+        self._source = source
         self.items: list[Item] = []
 
     def add(
@@ -39,30 +39,16 @@ class ItemWriter(TokenStoreWriter):
         images: Sequence[Sequence[PlacedImage]] = (),
         is_second_side: bool = False,
     ) -> None:
-        cut = [truncate(row, own, limit) for row, own in zip(rows, images or [()] * len(rows), strict=True)]
+        cut = truncate_rows(rows, images, limit)
         self.items.append(Item(self._source, place, [row for row, _ in cut], [own for _, own in cut]))
         for row, own in cut:
-            targets = int(np.count_nonzero(row[1, 1:] != NO_TARGET))
-            self.summary.counts.update(rows=1, tokens=row.shape[1], targets=targets, idle=not targets)
-            if own:
-                self.summary.counts.update({"images": len(own), "image tokens": count_tokens(own)})
+            self.summary.count_row(row, own)
 
-    def add_note(
-        self,
-        place: str,
-        whole: dict[str, Any] | None = None,
-        image_column: str | None = None,
-        rendering: dict[str, Any] | None = None,
-        **content: Any,
-    ) -> None:
-        stored = {"place": place, "image_column": image_column} if image_column else {"place": place}
-        self.items[-1].note = json.dumps(stored | content | (rendering or {}), default=str)
+    def _write_note(self, note: str, fingerprinted: dict[str, Any]) -> None:
+        self.items[-1].note = note
 
-    def add_columns(self, values: dict[str, Any], image_column: str | None = None) -> None:
-        self.items[-1].columns = json.dumps([values, image_column], default=str)
-
-    def leave_out(self, images: Sequence[PlacedImage]) -> None:
-        pass
+    def _write_columns(self, columns: str) -> None:
+        self.items[-1].columns = columns
 
 
 class ItemStore(TokenStore):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, JsonValue
 
 from plait.config.data_formats import file_format
-from plait.config.values import absolute_if_folder, as_list
+from plait.config.values import absolute_if_folder, one_or_many
 
 
 def is_prompt_file(entry: Any) -> bool:
@@ -24,7 +24,7 @@ def is_prompt_file(entry: Any) -> bool:
 
 
 def _entries(value: Any) -> Any:
-    entries = as_list(value) if value is None or isinstance(value, list | tuple) else [value]
+    entries = one_or_many(value)
     if entries and all(isinstance(entry, dict) and "role" in entry for entry in entries):
         entries = [entries]  # they are the messages of one chat
     return [_entry(entry) for entry in entries]

@@ -116,13 +116,14 @@ def file_and_function(reference: str) -> str:
     return f"{_absolute(file)}:{function}"
 
 
+def one_or_many(value: Any) -> list[Any]:
+    """Returns nothing, a single value, or several as a list."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
 def as_list(value: Any) -> Any:
-    """Accepts nothing, a single string or a tuple where a list is expected."""
-    if value is None:
-        return []
-    if isinstance(value, str):
-        return [value]
-    return list(value) if isinstance(value, tuple) else value
+    """Accepts nothing, a single string or a tuple where a list is expected. The rest is left to validation."""
+    return one_or_many(value) if isinstance(value, str | tuple | None) else value
 
 
 def whole_or_share(value: float) -> float:

@@ -17,6 +17,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.config.lora import Lora
 from plait.config.quantization import QuantType, check_quantize
+from plait.config.values import one_or_many
 from plait.errors import Refusal, nearest
 from plait.kernels.fp64 import at_least_fp32
 from plait.models.adapters import adapted_names
@@ -149,11 +150,7 @@ def _quantize(source: WeightLoader, wanted: str | None, adapter: str | None) -> 
 
 def _adapter_stop_tokens(adapter: str) -> list[int]:
     file = fetch_optional(os.path.expanduser(adapter), GENERATION_CONFIG_NAME, None)  # noqa: PTH111
-    return _as_list(json.loads(file.read_bytes()).get("eos_token_id")) if file else []
-
-
-def _as_list(stops: list[int] | int | None) -> list[int]:
-    return stops if isinstance(stops, list) else [] if stops is None else [stops]
+    return one_or_many(json.loads(file.read_bytes()).get("eos_token_id")) if file else []
 
 
 def _take_processor_of(adapter: str, source: WeightLoader) -> None:
@@ -174,7 +171,7 @@ def _set_tokenizer(source: WeightLoader, given: Any, more_stops: list[int]) -> N
         processor.tokenizer, source.save_processor = tokenizer, processor.save_pretrained
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template  # a folder has room for only one
     source.hf_model.generation_config = config = copy.deepcopy(source.hf_model.generation_config)
-    stops = list(dict.fromkeys([*_as_list(config.eos_token_id), *more_stops, *stop_tokens(tokenizer)]))
+    stops = list(dict.fromkeys([*one_or_many(config.eos_token_id), *more_stops, *stop_tokens(tokenizer)]))
     config.eos_token_id = stops if stops[1:] else next(iter(stops), None)
 
 

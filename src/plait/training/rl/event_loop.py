@@ -4,10 +4,11 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from typing import Any
+
+from plait.training.rl.timeout import in_thread
 
 _callers_loop = cache(asyncio.new_event_loop)
 
@@ -34,25 +35,18 @@ def run_here(awaitable: Awaitable[Any]) -> Any:
 
 async def call(function: Callable[[], Any]) -> Any:
     """Calls a function that may be async. One that isn't gets a thread, so that it holds up no other."""
-    returned = function() if inspect.iscoroutinefunction(function) else await asyncio.wrap_future(_in_thread(function))
+    returned = function() if inspect.iscoroutinefunction(function) else await _off_loop(function)
     return await without_exit(returned) if inspect.isawaitable(returned) else returned
 
 
-def _in_thread(function: Callable[[], Any]) -> Future[Any]:
-    """A pool's threads would keep the process alive if a function never returns."""
-    future = Future[Any]()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
+async def _off_loop(function: Callable[[], Any]) -> Any:
+    def run() -> Any:
         try:
-            future.set_result(function())
+            return function()
         except (SystemExit, StopIteration) as error:  # asyncio's futures can't carry these
-            future.set_exception(_as_error(error))
-        except BaseException as error:
-            future.set_exception(error)
+            raise _as_error(error) from error
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    return await asyncio.wrap_future(in_thread(run))
 
 
 async def without_exit(awaitable: Awaitable[Any]) -> Any:

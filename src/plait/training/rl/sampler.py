@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from transformers import MaxLengthCriteria
 
+from plait.config.values import one_or_many
 from plait.data.dataset import pad_left
 from plait.data.images.rows import IMAGE_INPUTS, RowImages
 from plait.engine.engine import Engine, eos_token_ids, with_placeholders_suppressed
@@ -65,7 +66,7 @@ class SamplingOptions:
         if inputs.has_images:  # a row can't be trained on if it has a placeholder that no image fills
             options["suppress_tokens"] = with_placeholders_suppressed(engine, given.get("suppress_tokens"))
         engine.generate([], seed=0, tokenizer=inputs.tokenizer, **options)  # it refuses bad options
-        ends = _as_list(given["eos_token_id"]) if "eos_token_id" in given else _as_list(eos_token_ids(engine))
+        ends = one_or_many(given["eos_token_id"] if "eos_token_id" in given else eos_token_ids(engine))
         return cls(options | {"eos_token_id": ends}, inputs.max_length, inputs.tokenizer)
 
     @property
@@ -78,13 +79,9 @@ class SamplingOptions:
 
     def has_stopped(self, tokens: list[int]) -> bool:
         """Tells whether a sample ends of its own accord: with an EOS or a stop string."""
-        strings = _as_list(self.generate.get("stop_strings"))
+        strings = one_or_many(self.generate.get("stop_strings"))
         text = self.tokenizer.decode(tokens) if strings else ""
         return tokens[-1] in self.generate["eos_token_id"] or any(own in text for own in strings)
-
-
-def _as_list(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 class EngineSampler:

@@ -5,6 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -22,8 +23,8 @@ _SECONDS_BETWEEN_SIGNALS, _SECONDS_TO_GIVE_WAY = 0.25, 3.0
 _FRAMES_SHOWN = 8
 
 _rescues: list[Callable[[RankLost], object]] = []
-on_hang = ContextVar[Callable[[RankLost], object] | None]("on_hang", default=None)
-"""A thread that runs beside training sets this. It gets the error in place of a rescue, and the thread is abandoned."""
+_on_hang = ContextVar[Callable[[RankLost], object] | None]("on_hang", default=None)
+"""In a thread of `in_thread`, this gets the error in place of a rescue, and the thread is abandoned."""
 
 
 class _Interrupt(BaseException):
@@ -46,6 +47,23 @@ def call_with_timeout(what: str, work: Callable[[], T]) -> T:
         return _interruptible(work)
 
 
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Runs `work` beside training. Unlike an executor's, its thread doesn't keep an ending process alive."""
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        _on_hang.set(future.set_exception)
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            if not future.done():
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
 def _interruptible(work: Callable[[], T]) -> T:
     return work()
 
@@ -54,7 +72,7 @@ class _Timeout:
     def __init__(self, what: str, seconds: float) -> None:
         self._what, self._seconds, self._until = what, seconds, time.monotonic() + seconds
         self._thread, self._takes_signals = threading.get_ident(), threading.current_thread() is threading.main_thread()
-        self._has_ended, self._on_hang = threading.Event(), on_hang.get()
+        self._has_ended, self._on_hang = threading.Event(), _on_hang.get()
         self._error: RankLost | None = None
 
     @contextmanager

@@ -1,19 +1,13 @@
 """Requests to a vLLM server. Only JSON travels, and each failure becomes an error that names its cause."""
 
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import requests
 
 from plait.config.recipe import RolloutSection
 from plait.config.values import parse_duration
 from plait.errors import PlaitError, Refusal, printable
-from plait.training.rl import timeout
-
-T = TypeVar("T")
 
 KEY_VARIABLE = "VLLM_API_KEY"
 _LONGEST_QUOTE = 400
@@ -99,19 +93,3 @@ def _reason(response: requests.Response) -> str:
     for key in ("error", "message", "detail"):
         reason = reason.get(key, reason) if isinstance(reason, dict) else reason
     return str(reason)
-
-
-def in_thread(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, this thread doesn't keep an ending process waiting for a server that hangs."""
-    future = Future[T]()
-
-    def run() -> None:
-        timeout.on_hang.set(future.set_exception)
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            if not future.done():
-                future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

@@ -9,7 +9,8 @@ from plait import seeds
 from plait.data.images.rows import RowImages
 from plait.errors import Refusal
 from plait.training.rl.sampler import Sample
-from plait.training.rl.vllm.client import Client, ServerError, in_thread
+from plait.training.rl.timeout import in_thread
+from plait.training.rl.vllm.client import Client, ServerError
 
 PLAIN = {
     **{"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "min_tokens": 0, "watermarking": False},

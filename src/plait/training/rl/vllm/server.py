@@ -22,8 +22,9 @@ from plait.phases import phase
 from plait.training.inputs import Inputs, make_model_ref
 from plait.training.rl.rollouts import Rollouts
 from plait.training.rl.sampler import SamplingOptions
+from plait.training.rl.timeout import in_thread
 from plait.training.rl.vllm.checks import check_folder, check_server, logprobs_problems
-from plait.training.rl.vllm.client import Client, in_thread
+from plait.training.rl.vllm.client import Client
 from plait.training.rl.vllm.rollouts import ServerRollouts
 from plait.training.rl.vllm.sampler import PLAIN, ServerSampler, request_fields
 from plait.training.rl.vllm.transfer import Transfer

@@ -5,7 +5,7 @@ is tiled inside its hooks, and so between the collectives of tensor parallel and
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -19,6 +19,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from plait.kernels.fp64 import at_least_fp32, force_fp64
 from plait.kernels.override import Forward, wrap_forward
 from plait.parallel.linear import save_ahead, without_deferring
+from plait.parallel.tensor.layers import shadow_parameters
 
 
 def tile_modules(modules: Iterable[nn.Module], tokens: int, dtype: torch.dtype) -> None:
@@ -128,11 +129,9 @@ class _Tiles:
 
     @contextmanager
     def _as_in_forward(self, scaled: Sequence[Tensor]) -> Iterator[None]:
+        tensors = dict(zip(self.scaled_names, scaled, strict=True))
         # Zero-bubble's deferred weight gradients would keep every tile's activations.
-        with force_fp64(self.dtype), without_deferring(self.module), ExitStack() as stack:
-            for name, tensor in zip(self.scaled_names, scaled, strict=True):
-                vars(self.module)[name] = tensor
-                stack.callback(vars(self.module).pop, name)
+        with force_fp64(self.dtype), without_deferring(self.module), shadow_parameters(self.module, tensors):
             yield
 
     def _slices(self, inputs: Sequence[Tensor], span: range) -> list[Tensor]:

@@ -5,7 +5,8 @@ in which backward and activation checkpointing reach collectives.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -171,6 +172,17 @@ def make_vocab_parallel(embedding: nn.Embedding, vocabulary: VocabShard) -> None
     wrap_forward(embedding, wrapper)
 
 
+@contextmanager
+def shadow_parameters(module: nn.Module, tensors: dict[str, torch.Tensor]) -> Iterator[None]:
+    """Hide parameters behind ordinary attributes of their names, where tiles find them. This is for eager code."""
+    vars(module).update(tensors)
+    try:
+        yield
+    finally:
+        for name in tensors:
+            del vars(module)[name]
+
+
 def scale_parameters(module: nn.Module, factors: dict[str, float]) -> None:
     """Make the module's forward see some of its parameters times a factor. A quantized one is scaled by its absmax."""
 
@@ -180,13 +192,8 @@ def scale_parameters(module: nn.Module, factors: dict[str, float]) -> None:
             tensors = {name: getattr(module, name) * factor for name, factor in own.items()}
             if torch.compiler.is_compiling():
                 return compat.call_with_tensors(module, tensors, lambda: forward(*args, **kwargs))
-            # An ordinary attribute hides a parameter of its name, and tiles find it there.
-            vars(module).update(tensors)
-            try:
+            with shadow_parameters(module, tensors):
                 return forward(*args, **kwargs)
-            finally:
-                for name in own:
-                    del vars(module)[name]
 
         return scaled
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import plait
+from plait.engine.generation.processors import Request, Sequences
 from plait.engine.generation.search import sample_tokens
 from tests.support.models import tiny
 
@@ -55,3 +56,13 @@ def test_prompts_sequences_steps_and_calls_draw_independently():
     for axis in range(4):
         one, neighbour = tokens.unflatten(axis, (-1, 2)).unbind(axis + 1)
         assert_fits(one * 97 + neighbour, probs.outer(probs).flatten())
+
+
+def test_a_new_token_seldom_copies_the_earlier_ones():
+    sequences, copies = Sequences.empty(2).with_prompts([Request(0, [7, 8], None, 0), Request(1, [9], None, 0)]), 0
+    prompts, tokens = sequences.ids, np.arange(2 * 2 * 600).reshape(2, 2, 600)
+    for step in range(600):
+        before, sequences = sequences, sequences.extended(tokens[..., step])
+        copies += not np.may_share_memory(before.ids, sequences.ids)
+    assert np.array_equal(sequences.ids, np.concatenate([prompts, tokens], axis=2))
+    assert copies < 10

@@ -16,6 +16,7 @@ from plait.engine.generation.params import ACTS_AT, Batching, PromptParams, Samp
 from plait.kernels.uploads import upload, upload_attributes, upload_batched
 
 _PADDING = -1
+_SPARE_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Sequences:
     """`[requests, sequences of each, tokens]`, padded on the left."""
     new: np.ndarray
     """How many tokens each request's sequences have after its prompt."""
+    buffer: np.ndarray | None = None
+    """The array that begins with `ids`, and has room for further tokens."""
 
     @classmethod
     def empty(cls, width: int) -> "Sequences":
@@ -80,7 +83,13 @@ class Sequences:
         return tokens
 
     def extended(self, tokens: np.ndarray) -> "Sequences":
-        return Sequences(self.requests, np.concatenate([self.ids, tokens[..., None]], axis=2), self.new + 1)
+        """Append a token to each. The result may share this one's buffer, so it can be called only once."""
+        buffer, length = self.buffer, self.ids.shape[2]
+        if buffer is None or buffer.shape[2] == length:
+            buffer = np.empty((*self.ids.shape[:2], length + _SPARE_TOKENS), dtype=np.int64)
+            buffer[..., :length] = self.ids
+        buffer[..., length] = tokens
+        return Sequences(self.requests, buffer[..., : length + 1], self.new + 1, buffer)
 
     def select(self, sequences: np.ndarray) -> "Sequences":
         """Keep for each request the sequences that its row of `sequences` names."""

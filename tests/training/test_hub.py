@@ -11,7 +11,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, get_session
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -193,6 +193,25 @@ def test_a_silent_hub_fails_the_upload(hub, run, monkeypatch, retrying_at_once, 
     result = command("train", run, f"output.hub={NAME}")
     answers.set()
     assert result.exit_code == 1 and "timed out" in result.output
+
+
+def test_the_timeout_outlasts_a_failure_to_connect(hub, run, monkeypatch, retrying_at_once):
+    http = sys.modules[type(first := get_session()).__module__.partition(".")[0]]
+    send, timeout = first.send, first.timeout
+
+    def refuse_files(request, **options):
+        if request.method == "PUT":
+            raise http.ConnectError("refused")
+        return send(request, **options)
+
+    monkeypatch.setattr(first, "send", refuse_files)
+    monkeypatch.setattr("plait.training.run.hub._SECONDS_OF_SILENCE", 0.1)
+    answers = threading.Event()
+    hub.before["commit"] = lambda: answers.wait(10)
+    result = command("train", run, f"output.hub={NAME}")
+    answers.set()
+    assert result.exit_code == 1 and "timed out" in result.output
+    assert get_session() is not first and get_session().timeout == timeout
 
 
 def test_the_librarys_retries_show_no_signature(hub, run, monkeypatch, retrying_at_once, caplog):

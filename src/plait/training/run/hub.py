@@ -13,7 +13,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
-from huggingface_hub.utils import http_backoff
+from huggingface_hub.utils import _http, http_backoff
 
 from plait.config.recipe import OutputSection, Recipe
 from plait.errors import HIDDEN, PlaitError, Refusal, first_line, without_secrets
@@ -209,13 +209,19 @@ def _client() -> Iterator["hub.HfApi"]:
         record.msg, record.args = without_secrets(record.getMessage()), ()
         return True
 
-    session, retries = hub.get_session(), logging.getLogger(http_backoff.__module__)
-    timeout, session.timeout = session.timeout, _SECONDS_OF_SILENCE
-    retries.addFilter(hide_secrets)
+    def new_session() -> Any:
+        """The library makes one after each failure to connect."""
+        (session := factory()).timeout = _SECONDS_OF_SILENCE
+        return session
+
+    # `set_client_factory` would close the session, and nothing public returns the factory that a user may have set.
+    factory, timeout = _http._GLOBAL_CLIENT_FACTORY, hub.get_session().timeout
+    _http._GLOBAL_CLIENT_FACTORY, hub.get_session().timeout = new_session, _SECONDS_OF_SILENCE
+    (retries := logging.getLogger(http_backoff.__module__)).addFilter(hide_secrets)
     try:
         yield hub.HfApi()
     finally:
-        session.timeout = timeout
+        _http._GLOBAL_CLIENT_FACTORY, hub.get_session().timeout = factory, timeout
         retries.removeFilter(hide_secrets)
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -91,3 +93,16 @@ def own_micro_batches(step: list[Row], size: int, padding_free: bool = False) ->
 def mean_over_ranks(loss: float) -> float:
     dist.all_reduce(total := torch.tensor(loss))
     return total.item() / RANKS
+
+
+def train(
+    steps: list[list[Row]], compute_gradients: Callable[[list[Row]], float], optimizer: Any, output: Path
+) -> None:
+    """Run a plain loop. `compute_gradients` also clips them, and returns this rank's loss."""
+    metrics = common.Metrics(output, steps)
+    for step in steps:
+        loss = compute_gradients(step)
+        optimizer.step()
+        optimizer.zero_grad()
+        metrics.stepped(mean_over_ranks(loss))
+    dist.destroy_process_group()

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from transformers.distributed import DistributedConfig
 
-from benchmarks.peers.common import Metrics, by_mesh, clip_across_meshes, read_steps
-from benchmarks.peers.data_parallel import collate, count_targets, load_model, mean_over_ranks, parser_for
+from benchmarks.peers.common import by_mesh, clip_across_meshes, read_steps
+from benchmarks.peers.data_parallel import collate, count_targets, load_model, parser_for, train
 from benchmarks.peers.fsdp2 import forward_backward
-from benchmarks.workloads import LEARNING_RATE
+from benchmarks.workloads import LEARNING_RATE, Row
 
 
 def average_gradients(adapters: list[torch.Tensor]) -> None:
@@ -34,8 +34,7 @@ def main() -> None:
     groups = by_mesh(each for each in model.parameters() if each.requires_grad)
     optimizer = torch.optim.AdamW([{"params": group} for group in groups], LEARNING_RATE, weight_decay=0, fused=True)
 
-    metrics = Metrics(options.output, steps)
-    for step in steps:
+    def compute_gradients(step: list[Row]) -> float:
         if isinstance(model, FSDPModule):
             total = forward_backward(model, step, options)
             if options.lora:
@@ -47,10 +46,9 @@ def main() -> None:
             loss.backward()
             total = loss.item()
         clip_across_meshes(groups, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        metrics.stepped(mean_over_ranks(total))
-    dist.destroy_process_group()
+        return total
+
+    train(steps, compute_gradients, optimizer, options.output)
 
 
 if __name__ == "__main__":

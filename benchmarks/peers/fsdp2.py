@@ -4,12 +4,11 @@ import argparse
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks.peers.common import Metrics, read_steps
-from benchmarks.peers.data_parallel import blocks_of, load_model, mean_over_ranks, own_micro_batches, parser_for
+from benchmarks.peers.common import read_steps
+from benchmarks.peers.data_parallel import blocks_of, load_model, own_micro_batches, parser_for, train
 from benchmarks.workloads import LEARNING_RATE, RANKS, Row
 
 
@@ -36,14 +35,12 @@ def main() -> None:
     fully_shard(model, mesh=mesh, reshard_after_forward=False)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
 
-    metrics = Metrics(options.output, steps)
-    for step in steps:
+    def compute_gradients(step: list[Row]) -> float:
         total = forward_backward(model, step, options)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        metrics.stepped(mean_over_ranks(total))
-    dist.destroy_process_group()
+        return total
+
+    train(steps, compute_gradients, optimizer, options.output)
 
 
 if __name__ == "__main__":

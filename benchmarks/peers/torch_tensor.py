@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import (
 )
 from transformers import AutoModelForCausalLM
 
-from benchmarks.peers.common import Metrics, padded, parser_for, read_steps
+from benchmarks.peers.common import Metrics, by_mesh, clip_across_meshes, padded, parser_for, read_steps
 from benchmarks.workloads import IGNORE, LEARNING_RATE, RANKS, in_groups
 
 # Inputs become DTensors once for each part, so that backward has one all-reduce there, not one for each projection.
@@ -35,9 +35,8 @@ def main() -> None:
     options = parser_for(__doc__).parse_args()
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train()
     parallelize_module(model, init_device_mesh("cpu", (RANKS,)), STYLES)
-    # No kernel takes DTensors and plain tensors together.
-    split, whole = ([each for each in model.parameters() if isinstance(each, DTensor) == kind] for kind in (1, 0))
-    optimizer = torch.optim.AdamW([{"params": split}, {"params": whole}], LEARNING_RATE, weight_decay=0, fused=True)
+    groups = by_mesh(model.parameters())
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups], LEARNING_RATE, weight_decay=0, fused=True)
 
     steps = read_steps(options)
     metrics = Metrics(options.output, steps)
@@ -52,10 +51,7 @@ def main() -> None:
                 loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
                 (loss / count).backward()
             total += loss.full_tensor().item() / count
-        norms = [torch.nn.utils.get_total_norm([each.grad for each in kind]) for kind in (split, whole)]
-        norm = torch.hypot(norms[0].full_tensor(), norms[1])
-        for kind in (split, whole):
-            torch.nn.utils.clip_grads_with_norm_(kind, 1.0, norm)
+        clip_across_meshes(groups, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         metrics.stepped(total)

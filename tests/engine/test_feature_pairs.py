@@ -19,12 +19,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import plait
 from plait import Layout
 from plait.config.layout import OFFLOADS, SCHEDULES, TENSOR_MODES
-from plait.models.param_roles import assign_roles, set_role
+from plait.models.param_roles import set_role
 from tests.support.adapters import make_peft_model, plait_name
 from tests.support.batches import ragged
 from tests.support.bnb import round_blocks
 from tests.support.models import VOCABULARY, tiny, tiny_config
-from tests.support.optimizers import adafactor, muon
+from tests.support.optimizers import adafactor, assign_roles, muon
 from tests.support.parity import (
     TOLERANCES,
     Measured,

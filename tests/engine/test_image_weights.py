@@ -14,12 +14,13 @@ import plait
 from plait import Layout
 from plait.engine.export.exporter import export_checkpoint
 from plait.engine.export.writers import ExportTarget
-from plait.models.param_roles import assign_roles, parameter_roles
+from plait.models.param_roles import parameter_roles
 from tests.engine.test_qlora_files import card_code, run_code
 from tests.support import optimizers
 from tests.support.adapters import make_peft_model, plait_name
 from tests.support.bnb_files import quantize_bitsandbytes
 from tests.support.marks import sweep_except, sweep_only
+from tests.support.optimizers import assign_roles
 from tests.support.parity import (
     adamw,
     assert_bit_equal,

@@ -18,7 +18,7 @@ from plait.engine.optim import sharded_muon, trial
 from plait.engine.optim.adamw8bit import ShardedAdamW8bit
 from plait.engine.optim.muon import newton_schulz
 from plait.engine.optim.trial import Needs, needs_of
-from plait.models.param_roles import assign_roles, parameter_roles
+from plait.models.param_roles import parameter_roles
 from plait.parallel import owners
 from tests.support.batches import ragged
 from tests.support.mixtures import tiny_mixture
@@ -28,6 +28,7 @@ from tests.support.optimizers import (
     WrappingSGD,
     adafactor,
     adamw8bit,
+    assign_roles,
     muon,
     torch_adafactor,
     train_alone,

@@ -6,10 +6,17 @@ import torch
 from transformers.optimization import Adafactor
 
 import plait
-from plait.models.param_roles import assign_roles
+from plait.models.param_roles import parameter_roles, set_role
 from tests.support.parity import ADAMW, named_parameters, reference_backward
 
 CLIP = 0.5
+
+
+def assign_roles(model):
+    """Give a whole model's parameters the attributes that the engine gives its shards."""
+    roles = parameter_roles(model)
+    for name, parameter in model.named_parameters():
+        set_role(parameter, roles[name], parameter.shape)
 
 
 def muon(named):

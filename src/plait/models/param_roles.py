@@ -29,13 +29,6 @@ def parameter_roles(model: nn.Module) -> dict[str, Role]:
     }
 
 
-def assign_roles(model: nn.Module) -> None:
-    """Give a whole model's parameters the attributes that the engine gives its shards."""
-    roles = parameter_roles(model)
-    for name, parameter in model.named_parameters():
-        set_role(parameter, roles[name], parameter.shape)
-
-
 def set_role(tensor: torch.Tensor, role: Role, full_shape: Sequence[int]) -> None:
     vars(tensor).update(role=role, full_shape=torch.Size(full_shape))
 

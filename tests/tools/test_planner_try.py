@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import socket
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -158,6 +159,22 @@ def test_an_error_of_every_layout_is_the_commands(words, pretend):
     result = command("plan", *words, "--ranks", 2, "--try", 2)
     assert result.exit_code == 1
     assert "ZeroDivisionError" in result.stderr
+
+
+@pytest.mark.parametrize("finished", [2, *sweep_only([0, 4])])
+def test_ctrl_c_shows_and_keeps_the_finished_rounds(words, pretend, finished):
+    def seconds(layout):
+        if len(ran) > finished:
+            raise KeyboardInterrupt
+        return 3 - ran.index(layout)
+
+    ran = pretend(seconds)
+    result = command("plan", *words, "--ranks", 2, "--try", 3, "--json")
+    assert (result.exit_code, result.stdout) == (130, "")
+    expected = [(3 - place, pasted(layout)) for place, layout in enumerate(ran[: min(finished, 3)])][::-1]
+    assert sorted((each.measured_seconds, each.layout) for each in read_measurements()) == expected
+    shown = re.findall(r"So far, \d\. (\d) s a step in \d round\(s\): (\S+)", " ".join(result.stderr.split()))
+    assert shown == [(str(taken), layout.split()[0]) for taken, layout in expected]
 
 
 def test_measurements_correct_later_estimates_until_they_are_cleared(words, pretend):

@@ -1,9 +1,9 @@
 """`plait plan` forecasts the recipe's own layout, or those that a search finds."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
+import torch.distributed as dist
 
 from plait.config.hardware import GPUS, HERE, Hardware, gpu_with
 from plait.config.layout import Layout, format_bytes
@@ -213,14 +213,27 @@ def run_planner(request: PlanRequest) -> PlanResult:
 def _try_best(request: PlanRequest, forecaster: Forecaster, forecasts: list[Forecast]) -> Race:
     """Run the best layouts, and keep what they took. On a GPU of the table that also serves `--hardware NAME`."""
     check_ranks_are_here(request.recipe, forecasts[0].layout.ranks)
-    race = Race(request.recipe, forecaster)
-    race.run(pick_distinct(forecasts, request.tries or 0))
-    known = {layout: own.seconds for layout, own in race.trials.items() if own.seconds or own.is_out_of_memory}
+    race, layouts = Race(request.recipe, forecaster), pick_distinct(forecasts, request.tries or 0)
+    # These need collectives, so they come first. Ctrl-C leaves the ranks at different calls.
+    estimates: list[tuple[Correction, Forecast]] = []
     for hardware in filter(None, [forecaster.hardware, table_gpu_here(forecaster.hardware.device)]):
         estimate = replace(forecaster, hardware=hardware)
         correction = Correction(request.recipe, estimate)
-        new = [correction.measurement(estimate(layout), seconds) for layout, seconds in known.items()]
-        run_on_rank0("plan", partial(save_measurements, new))
+        estimates += ((correction, estimate(layout)) for layout in layouts)
+
+    def save() -> None:
+        known = {layout: own.seconds for layout, own in race.trials.items() if own.seconds or own.is_out_of_memory}
+        new = [own.measurement(each, known[each.layout]) for own, each in estimates if each.layout in known]
+        save_measurements(new)
+
+    try:
+        race.run(layouts)
+    except KeyboardInterrupt:
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            save()
+            race.log_standings()
+        raise
+    run_on_rank0("plan", save)
     return race
 
 

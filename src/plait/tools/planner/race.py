@@ -95,8 +95,18 @@ class Race:
         """After `run` they are ranked: those that fit by their time, then those over the limit, then the failed."""
 
     def run(self, layouts: Sequence[Layout]) -> None:
-        """Rounds come in pairs, the second in reverse, so that a steady drift of the machine's speed cancels out."""
+        """After Ctrl-C too, `trials` is left with the layouts that have finished a round, or failed."""
         self.trials = {layout: Trial(self._forecaster.capacity(layout.ranks)) for layout in layouts}
+        try:
+            self._run_rounds(layouts)
+        finally:
+            tried = ((layout, each) for layout, each in self.trials.items() if each.rounds or each.error)
+            self.trials = dict(sorted(tried, key=lambda item: (not item[1].fits, item[1].seconds or inf)))
+        if all(each.outcome == "failed" for each in self.trials.values()):
+            raise self._common_error()
+
+    def _run_rounds(self, layouts: Sequence[Layout]) -> None:
+        """Rounds come in pairs, the second in reverse, so that a steady drift of the machine's speed cancels out."""
         for number, order in enumerate([layouts, layouts[::-1]] * 2):
             if self._is_decided(number):
                 break
@@ -104,9 +114,6 @@ class Race:
                 if not self.trials[layout].error:
                     log.info("Round %d: trying %s.", number + 1, format_layout(layout))
                     self._add_round(layout)
-        self.trials = dict(sorted(self.trials.items(), key=lambda item: (not item[1].fits, item[1].seconds or inf)))
-        if all(each.outcome == "failed" for each in self.trials.values()):
-            raise self._common_error()
 
     def _is_decided(self, rounds: int) -> bool:
         if rounds and sum(each.fits for each in self.trials.values()) < 2:
@@ -143,6 +150,11 @@ class Race:
         weights = ", with fresh weights since the model's aren't at hand" * self._lacks_weights
         rounds = max(1, *(len(each.rounds) for each in self.trials.values()))
         yield f"Tried: {len(self.trials)} layout(s) in {rounds} round(s), on the same {rows}{weights}."
+
+    def log_standings(self) -> None:
+        for place, (layout, each) in enumerate(self.trials.items(), 1):
+            result = f"{each.seconds:.3g} s a step in {len(each.rounds)} round(s)" if each.fits else each.outcome
+            log.warning("So far, %d. %s: %s", place, result.capitalize(), format_layout(layout))
 
     def warnings(self, wanted: int) -> Iterator[str]:
         layout, first = next(iter(self.trials.items()))

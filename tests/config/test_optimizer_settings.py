@@ -3,7 +3,6 @@
 import pytest
 
 import plait
-from plait.config import optimizers
 from plait.config.resume_rules import forbidden_changes
 from plait.config.validation import refuse_idle_settings
 from plait.training.recipes import read_recipe
@@ -64,9 +63,3 @@ def test_sgd_still_takes_a_recipe_with_adams_options_but_warns():
     with logged_warnings() as warnings:
         refuse_idle_settings(recipe("name=sgd", "eps=1e-4"))
     assert "sgd takes optimizer.momentum" in warnings[0]
-
-
-def test_a_missing_extra_is_refused_before_anything_is_read(monkeypatch):
-    monkeypatch.setattr(optimizers, "find_spec", lambda name: None)
-    with pytest.raises(plait.Refusal, match=r"needs bitsandbytes.*plait\[quantize\]"):
-        plait.train({"model.name": "m", "optimizer.name": "adamw8bit"})

@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import plait
 from plait import Layout
+from plait.config import extras
 from plait.config.lora import Lora
 from plait.config.quantization import QuantType
 from plait.config.recipe import ModelSection
 from plait.kernels import experts, quantized
-from plait.models.quantization import qlora
 from plait.resolve.model import ModelSpec, open_model
 from tests.support.adapters import make_peft_model, plait_name
 from tests.support.batches import ragged
@@ -159,7 +159,7 @@ def test_refusals(options, message):
 
 
 def test_a_missing_extra_is_refused_with_the_remedy(monkeypatch):
-    monkeypatch.setattr(qlora, "find_spec", lambda name: None)
+    monkeypatch.setattr(extras, "find_spec", lambda name: None)
     with pytest.raises(plait.Refusal, match=r"pip install 'plait\[quantize\]'"):
         plait.Engine(tiny("llama"), lora={}, quantize="int8", device="cpu")
 

@@ -87,7 +87,7 @@ def test_a_logger_that_fails_loses_nothing_and_catches_up_later(settings, monkey
 
 def test_loggers_can_be_switched_off_and_bad_ones_are_refused(settings, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    for word, message in [("wandb", "pip install 'wandb>=0.32'"), ("[mlflow]", "'tensorboard' or 'wandb'")]:
+    for word, message in [("wandb", "pip install 'plait[wandb]'"), ("[mlflow]", "'tensorboard' or 'wandb'")]:
         done = command("train", *as_arguments(settings), f"output.loggers={word}")
         assert (done.exit_code, message in done.stderr, (tmp_path / "run").exists()) == (2, True, False), done.stderr
     assert command("train", *as_arguments(settings), "output.loggers=[]").exit_code == 0

@@ -16,12 +16,13 @@ from transformers import AutoModelForSequenceClassification
 
 import plait
 from plait.cli import display
+from plait.config import extras
 from plait.data.dataset import Prompt
 from plait.distributed import job
 from plait.errors import RankLost
 from plait.training import evaluate, setup
 from plait.training.recipes import read_recipe
-from plait.training.rl.rewards import built_in, math_checker
+from plait.training.rl.rewards import math_checker
 from plait.training.rl.rewards.rewards import Completions, Rewards
 from plait.training.rl.rollouts import with_columns
 from tests.support.marks import slow_except
@@ -128,7 +129,7 @@ def test_think_tags_and_the_overlong_penalty_are_trls():
     ],
 )
 def test_refusals_come_before_any_weights_load(reward, message, gpt2_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(built_in, "find_spec", lambda name: None)
+    monkeypatch.setattr(extras, "find_spec", lambda name: None)
     monkeypatch.chdir(tmp_path)
     settings = run_of("grpo", gpt2_folder, tmp_path) | {"grpo.reward": [reward]}
     (tmp_path / "reward.py").write_text("def wrong(completions, answer): ...")

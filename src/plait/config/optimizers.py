@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from plait.config import extras
 from plait.config.layout import Layout
 from plait.errors import Refusal
 
@@ -45,15 +45,14 @@ class OptimizerSpec:
     """Whether it moves each weight by about the learning rate, whatever the size of the gradient."""
     fixed_arguments: Mapping[str, Any] = field(default_factory=dict)
     package: str | None = None
-    """An optional package that it needs, which the extra `plait[EXTRA]` installs."""
-    extra: str | None = None
+    """An optional package that it needs, which one of the extras installs."""
     fixed_layout: Mapping[str, int] = field(default_factory=dict)
     """The settings of the layout that it needs. `layout_refusal` says why."""
     layout_refusal: str = ""
 
     @property
     def is_installed(self) -> bool:
-        return self.package is None or find_spec(self.package) is not None
+        return self.package is None or extras.is_installed(self.package)
 
     def check_layout(self, layout: Layout) -> None:
         idle = {"zero"} if layout.shard_ranks == 1 else set()  # no stage shards anything then
@@ -61,11 +60,8 @@ class OptimizerSpec:
             raise Refusal(self.layout_refusal)
 
     def check_installed(self, name: str) -> None:
-        if not self.is_installed:
-            raise Refusal(
-                f"optimizer.name={name} needs {self.package}, which isn't installed. "
-                f"Run `pip install 'plait[{self.extra}]'`, or set optimizer.name=adamw."
-            )
+        if self.package:
+            extras.require(self.package, f"optimizer.name={name}", instead="optimizer.name=adamw")
 
 
 def _adam_bytes(settings: "OptimizerSection", param: ParamInfo) -> float:
@@ -108,7 +104,6 @@ OPTIMIZERS = {
         _8bit_bytes,
         is_blockwise=True,
         package="bitsandbytes",
-        extra="quantize",
     ),
     # As Trainer runs it. torch's scales each step by its parameter's size, under which LoRA's B would stay near zero.
     "adafactor": OptimizerSpec(

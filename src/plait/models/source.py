@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from plait.config import extras
 from plait.config.lora import Lora
 from plait.config.quantization import QuantType
 from plait.errors import Refusal, first_line
@@ -26,7 +27,7 @@ from plait.models.lora_layers import base_weight_name
 from plait.models.precision import kept_in_fp32
 from plait.models.pretrained import Pretrained
 from plait.models.quantization.checkpoints import declared_types, pop_quantization
-from plait.models.quantization.qlora import Quantization, quantizable_weights, require_bitsandbytes
+from plait.models.quantization.qlora import Quantization, quantizable_weights
 from plait.models.ref import ModelRef
 from plait.models.structure import (
     dropped_modules,
@@ -210,11 +211,11 @@ class WeightLoader:
                     f"round it a second time. Drop model.quantize to train on {own.name}, or use the model's "
                     "unquantized release."
                 )
-            require_bitsandbytes(f"LoRA on a model that is stored in {own.name}")
+            extras.require("bitsandbytes", f"LoRA on a model that is stored in {own.name}")
             kept = {name: transposed for name, transposed in weights.items() if packed.get(name) == own}
             self.quantization = Quantization(own, kept, torch.float32)
         elif type:
-            require_bitsandbytes(f"model.quantize={type.name}")
+            extras.require("bitsandbytes", f"model.quantize={type.name}")
             if not weights:
                 raise Refusal("model.quantize finds no frozen linear layer or expert in this model's blocks. Drop it.")
             as_stored = [name for name in weights if name in self.values or self.is_in_files(name)]

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from plait.config import extras
 from plait.config.layout import Layout, tensor_mesh_shape
 from plait.config.lora import Lora
 from plait.config.quantization import QuantType, check_quantize
@@ -25,7 +26,7 @@ from plait.models.classifier import classifies_text_alone
 from plait.models.config import PROCESSOR_TEMPLATE, fetch_processor, open_config, tokenizer_of_adapter
 from plait.models.hub import fetch_optional
 from plait.models.moe import selection_biases
-from plait.models.quantization.qlora import require_bitsandbytes, unquantized_stacks
+from plait.models.quantization.qlora import unquantized_stacks
 from plait.models.quantization.saved import BASE_QUANTIZATION, SavedQuantization
 from plait.models.ref import ModelRef
 from plait.models.source import WeightLoader
@@ -126,7 +127,7 @@ def _quantize(source: WeightLoader, wanted: str | None, adapter: str | None) -> 
     recorded = SavedQuantization.of_adapter(adapter) if adapter else None
     saved, before = None if wanted else recorded, recorded.weights if recorded else None
     if saved and not is_packed:
-        require_bitsandbytes(f"model.lora.adapter={adapter}, which was trained on a base in {saved.type},")
+        extras.require("bitsandbytes", f"model.lora.adapter={adapter}, which was trained on a base in {saved.type},")
         log.info("The base is held in %s, as the adapter's %s says.", saved.type, BASE_QUANTIZATION)
         source.quantize(QuantType(saved.type, saved.block_size), before)
     elif wanted or is_packed:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from plait.config import extras
 from plait.config.recipe import ModelSection, Recipe
 from plait.config.validation import refuse_idle_settings
 from plait.config.values import parse_duration
@@ -19,7 +20,6 @@ from plait.distributed.interrupts import Stopped
 from plait.errors import Refusal, first_line
 from plait.training.best_metric import check_best
 from plait.training.callbacks import Callback, UserCallbacks, user_callbacks
-from plait.training.monitor.loggers import check_installed
 from plait.training.objectives.registry import ObjectiveFactory
 from plait.training.recipes import check_storable, read_recipe
 from plait.training.run import hub, resume
@@ -69,10 +69,9 @@ def start_training(
     if hub.is_all_that_is_left(recipe, folder):
         _run_on_rank0(partial(hub.upload, recipe.output, folder, None), recipe, init_process)
         return folder.path, None
-    check_installed(recipe)
+    _check_extras(recipe)
     if recipe.data.streaming and not recipe.train.steps:
         raise Refusal("data.streaming doesn't know how long an epoch is. Set train.steps, such as train.steps=1000.")
-    recipe.optimizer.spec.check_installed(recipe.optimizer.name)
     resume.read_data(recipe, _check_sources)
     check_best(recipe)
     with user_callbacks(given, recipe.train.callbacks) as forwarders:
@@ -162,6 +161,17 @@ def _with_inputs(recipe: Recipe, is_strict: bool, read: "Callable[[Inputs, Readi
 
     reads_images = resume.reads_images(recipe, is_training=False)
     return resume.read_data(recipe, open_and_read, is_training=False)[1]
+
+
+def _check_extras(recipe: Recipe) -> None:
+    """The ranks would miss these only once all the data is tokenized."""
+    recipe.optimizer.spec.check_installed(recipe.optimizer.name)
+    if recipe.model.quantize:
+        extras.require("bitsandbytes", f"model.quantize={recipe.model.quantize}")
+    if any(reward.name == "math_answer" for reward in recipe.rewards):
+        extras.require("math_verify", "The reward math_answer")
+    if "wandb" in recipe.output.loggers:
+        extras.require("wandb", "output.loggers", instead="output.loggers=tensorboard")
 
 
 def _check_sources(recipe: Recipe) -> None:

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from plait.config import extras
 from plait.distributed.mesh import Mesh
 from plait.distributed.sync import run_on_rank0
 from plait.engine.checkpoint.state import MODEL_FOLDER, CheckpointState, weight_key
@@ -32,7 +33,6 @@ from plait.models.adapter_layout import from_peft
 from plait.models.adapters import Adapters, read_config, read_tensors
 from plait.models.classifier import SCORE_WEIGHT
 from plait.models.files import StoredTensor
-from plait.models.quantization.qlora import require_bitsandbytes
 from plait.models.quantization.saved import SavedQuantization
 from plait.models.ref import ModelRef
 from plait.models.source import WeightLoader
@@ -167,7 +167,7 @@ def _base_weights(
     check_base(state.base, origin.digest())
     base.stop_rounding()
     if quantization:
-        require_bitsandbytes("Merging into a quantized base")
+        extras.require("bitsandbytes", "Merging into a quantized base")
 
     def whole(name: str) -> torch.Tensor:
         (values,) = base.read(name, [()])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from transformers import PreTrainedModel
 
 from plait import compat
 from plait.config.quantization import QuantType
-from plait.errors import Refusal
 from plait.models import linear
 from plait.models.experts import find_experts, is_experts
 from plait.models.moe import router_modules
@@ -35,11 +33,6 @@ def common_dtype(weights: Iterable[str], stored: Mapping[str, torch.dtype]) -> t
     """Return the 16-bit dtype that all of these weights are stored in, or else fp32."""
     dtypes = {stored.get(name, torch.float32) for name in weights}
     return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
-
-
-def require_bitsandbytes(setting: str) -> None:
-    if find_spec("bitsandbytes") is None:
-        raise Refusal(f"{setting} needs bitsandbytes. Install it with: pip install 'plait[quantize]'")
 
 
 def quantizable_weights(model: Any) -> dict[str, bool]:

@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
 from plait.config.recipe import Recipe
-from plait.errors import Refusal, first_line
+from plait.errors import first_line
 from plait.training.callbacks import Callback, RunState
 from plait.training.run.folder import RunFolder
 
@@ -19,16 +18,6 @@ _CLASSES = {
     "wandb": "plait.training.monitor.wandb_logger:WandbLogger",
 }
 """Each is a callback. `metrics.jsonl` is the run's history, and `on_start` makes the dashboard agree with it."""
-
-
-def check_installed(recipe: Recipe) -> None:
-    """Refuses a logger whose package is missing."""
-    # wandb leaves folders of its name behind, which Python finds as packages without an origin.
-    if "wandb" in recipe.output.loggers and not ((spec := find_spec("wandb")) and spec.origin):
-        raise Refusal(
-            "output.loggers names wandb, which isn't installed. "
-            "Run `pip install 'wandb>=0.32'`, or set output.loggers=tensorboard."
-        )
 
 
 def make_loggers(recipe: Recipe, folder: RunFolder) -> list[Callback]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Collection
-from importlib.util import find_spec
 from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 from numpy import format_float_positional
 
+from plait.config import extras
 from plait.config.recipe import RewardSource
 from plait.config.reward_options import BUILT_IN_REWARDS
 from plait.data.chats.messages import REASONING_KEYS
@@ -65,8 +65,7 @@ def _opens_thinking(prompt: str) -> bool:
 
 
 def _math_answer(column: str, decimal_comma: bool | None) -> Callable[[Completions], Scores]:
-    if not find_spec("math_verify"):
-        raise Refusal("The reward math_answer needs the library math-verify. Run `pip install 'plait[math]'`.")
+    extras.require("math_verify", "The reward math_answer")
     return _against_column(column, _reading_commas(MathChecker(), decimal_comma))
 
 

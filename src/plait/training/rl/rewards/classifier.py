@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from plait.compat.experts import set_implementation
+from plait.config import extras
 from plait.config.reward_options import BUILT_IN_REWARDS
 from plait.data.chats.messages import make_message
 from plait.data.chats.template import ChatTemplate, chats_get_special_tokens, follows_processor
@@ -30,7 +31,6 @@ from plait.models.config import open_config, open_tokenizer
 from plait.models.experts import find_experts
 from plait.models.hub import has_file
 from plait.models.positions import declared_positions
-from plait.models.quantization.qlora import require_bitsandbytes
 from plait.models.quantization.saved import SavedQuantization
 from plait.models.tiny import silence_transformers
 from plait.training.rl.pictures import as_text
@@ -204,7 +204,7 @@ def _load_adapter(name: str, options: dict[str, Any]) -> Any:
 def _on_quantized_base(model: Any, adapter: str) -> Any:
     """Gives the base the values that a QLoRA adapter was trained on."""
     if (base := SavedQuantization.of_adapter(adapter)) and not base.is_in_files:
-        require_bitsandbytes("Its quantized base")
+        extras.require("bitsandbytes", "Its quantized base")
         weights = {name.replace(".base_layer", ""): own for name, own in model.get_base_model().named_parameters()}
         for name, transposed in base.weights.items():
             weights[name].copy_(round_trip(weights[name], base.quant_type, transposed))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 from contextlib import ExitStack
@@ -57,6 +58,7 @@ def test_on_the_cpu_it_says_so_and_shows_each_limit(precision, folder):
     assert "It ran on 2 CPU ranks, as train.device=cpu asks." in done.stdout
     assert ["packing", "on"] in lines
     assert ["flash_attention", "off", "it", "is", "for", "GPUs"] in lines
+    assert len({len(start) for start in re.findall(r"^  \w+ +(?=on\b|off\b)", done.stdout, re.MULTILINE)}) == 1
     assert [line[0] for line in lines[-5:]] == ["error", "loss", "gradients", "norm", "OK:"]
     assert all(float(error) < float(limit) for _, error, _, limit, *_ in lines[-4:-1])
 

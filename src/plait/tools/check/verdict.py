@@ -77,8 +77,9 @@ class Verdict:
         return "\n".join([*self.remarks, *table, agrees if self.ok else f"DIFFERENT: {self.first_difference}"])
 
     def _table_of_paths(self) -> list[str]:
+        width = max(map(len, self.fast_paths), default=0)
         return [
-            f"  {name:20} {'on' if status['on'] else 'off':4} {status['reason'] or ''}".rstrip()
+            f"  {name:{width}} {'on' if status['on'] else 'off':4} {status['reason'] or ''}".rstrip()
             for name, status in self.fast_paths.items()
         ]
 

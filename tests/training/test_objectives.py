@@ -152,6 +152,9 @@ def test_generating_from_a_run(lora, gpt2_folder, tmp_path):
     shown = command("generate", *as_arguments({"model.name": str(tmp_path / "merged")}), *prompts).stdout
     assert shown.startswith("the cat sat" + lines[0]["text"][:4]) and "\n\n\\x1b[31m=" in shown
     assert "There is no prompt" in command("generate", run).stderr
+    short = ["generate", run, "--prompt", "the cat sat", "generate.max_new_tokens=1"]
+    assert "The limit of 1 new token" in command(*short, "generate.eos_token_id=[]").stderr
+    assert "cut off" not in command(*short, f"generate.eos_token_id={lines[0]['tokens'][0]}").stderr
 
 
 @pytest.mark.parametrize(("lora", "message"), [(True, "aren't those that it was trained on"), (False, "the reference")])

@@ -1,5 +1,6 @@
 """`plait generate` completes prompts with a recipe's model."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,11 @@ from plait.models.classifier import is_classifier
 from plait.training.inputs import Inputs
 from plait.training.objectives.base import Traits
 from plait.training.objectives.registry import built_in_objectives
+from plait.training.rl.sampler import has_stopped, stop_tokens
 from plait.training.run.export import newest_model
 from plait.training.setup import Setup
+
+log = logging.getLogger("plait")
 
 
 def complete_prompts(
@@ -48,4 +52,8 @@ def _complete(
         number, new = row // per_prompt, sequence[width : width + length].tolist()
         text = decode_completion(tokenizer, rows[number].text, ids[number], new)
         lines.append({"prompt": prompts[number], "text": text, "tokens": new})
+    ends, strings = stop_tokens(options, engine), options.get("stop_strings")
+    if cut := [len(line["tokens"]) for line in lines if not has_stopped(line["tokens"], ends, strings, tokenizer)]:
+        which = "the completion" if len(lines) == 1 else f"{len(cut)} of the {len(lines)} completions"
+        log.info("The limit of %d new token(s) has cut off %s. Set generate.max_new_tokens for more.", max(cut), which)
     return lines

@@ -66,8 +66,7 @@ class SamplingOptions:
         if inputs.has_images:  # a row can't be trained on if it has a placeholder that no image fills
             options["suppress_tokens"] = with_placeholders_suppressed(engine, given.get("suppress_tokens"))
         engine.generate([], seed=0, tokenizer=inputs.tokenizer, **options)  # it refuses bad options
-        ends = one_or_many(given["eos_token_id"] if "eos_token_id" in given else eos_token_ids(engine))
-        return cls(options | {"eos_token_id": ends}, inputs.max_length, inputs.tokenizer)
+        return cls(options | {"eos_token_id": stop_tokens(given, engine)}, inputs.max_length, inputs.tokenizer)
 
     @property
     def temperature(self) -> float:
@@ -78,10 +77,19 @@ class SamplingOptions:
         return self.generate["max_new_tokens"] or self.max_length
 
     def has_stopped(self, tokens: list[int]) -> bool:
-        """Tells whether a sample ends of its own accord: with an EOS or a stop string."""
-        strings = one_or_many(self.generate.get("stop_strings"))
-        text = self.tokenizer.decode(tokens) if strings else ""
-        return tokens[-1] in self.generate["eos_token_id"] or any(own in text for own in strings)
+        return has_stopped(tokens, self.generate["eos_token_id"], self.generate.get("stop_strings"), self.tokenizer)
+
+
+def stop_tokens(given: Mapping[str, Any], engine: Engine) -> list[int]:
+    """Returns those of the recipe's `generate` section, or else the model's."""
+    return one_or_many(given["eos_token_id"] if "eos_token_id" in given else eos_token_ids(engine))
+
+
+def has_stopped(tokens: list[int], ends: Sequence[int], stop_strings: Any, tokenizer: Any) -> bool:
+    """Tells whether a sample ends of its own accord: with an EOS or a stop string."""
+    strings = one_or_many(stop_strings)
+    text = tokenizer.decode(tokens) if strings else ""
+    return any(last in ends for last in tokens[-1:]) or any(own in text for own in strings)
 
 
 class EngineSampler:

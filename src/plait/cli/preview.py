@@ -54,7 +54,8 @@ def print_preview(rows: Dataset, count: int, tokenizer: Any | None, is_whole: bo
     for line in _histogram(rows.summary):
         console.print(line)
     if not is_whole:
-        console.print(f"These figures are of the first {format_count(len(rows), 'rows')} only. --all counts every row.")
+        first = "row" if len(rows) == 1 else format_count(len(rows), "rows")
+        console.print(f"These figures are of the first {first} only. --all counts every row.")
 
 
 def _named_rows(rows: Dataset, items: Iterable[int]) -> Iterator[tuple[int, str, np.ndarray, list[PlacedImage]]]:

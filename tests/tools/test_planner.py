@@ -68,6 +68,14 @@ def test_a_recipes_own_layout_is_given_whole_with_its_memory_by_kind(medium):
     assert found["step_seconds"] > 6 * 1.6e9 * 32 * 4096 / (4 * 312e12)
 
 
+def test_a_slower_layout_of_the_same_mesh_is_shown_only_if_it_takes_less_memory(config):
+    words = *config(), "layout.pipeline=2", "train.batch_size=1", "--ranks", "2", "--hardware", "h100"
+    fastest, *others = planned(*words)
+    leaner = [each for each in others if each["peak_memory"] < fastest["peak_memory"]]
+    assert len(leaner) < len(others)
+    assert command("plan", *words).stdout.count("on the fullest rank") == 1 + len(leaner)
+
+
 @pytest.mark.parametrize(("hardware", "is_said"), [(["--hardware", "a100"], True), (["train.device=cpu"], False)])
 def test_the_answer_says_that_no_measurement_backs_its_figures_for_gpus(config, hardware, is_said):
     assert (

@@ -159,9 +159,10 @@ def _explain(forecast: Forecast, best: Forecast | None) -> str:
 
 
 def _pick_varied(forecasts: list[Forecast]) -> list[Forecast]:
-    """Picks the best layout of each mesh shape, and adds their variants only where those are few."""
-    leaders = {mesh_key(each.layout): each for each in reversed(forecasts)}.values()
-    shown = sorted(forecasts, key=lambda each: each not in leaders)[:_SHOWN]
+    """Picks the best layout of each mesh shape. Where those are few, it adds their variants that take less memory."""
+    leaders = {mesh_key(each.layout): each for each in reversed(forecasts)}
+    leaner = [each for each in forecasts if each.memory.peak < leaders[mesh_key(each.layout)].memory.peak]
+    shown = [*sorted(leaders.values(), key=forecasts.index), *leaner][:_SHOWN]
     return [each for each in forecasts if each in shown]
 
 

@@ -63,7 +63,7 @@ def test_only_the_built_in_loss_has_an_accuracy_and_only_with_targets():
     assert engine.evaluate(batch | {"labels": torch.full_like(batch["labels"], -100)}).accuracy is None
 
 
-@pytest.mark.parametrize("size", [1, 256, 257, 512, 1000])
+@pytest.mark.parametrize("size", [1, 63, 64, 257, 1000, 8192, 8193])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_search_by_blocks_finds_what_argmax_does(size, dtype):
     logits = torch.randn(200, size).mul(2).round().to(dtype)

@@ -136,12 +136,13 @@ def _normalize(function: Callable[..., Tensor], logits: Tensor, may_overwrite: b
 def _argmax(logits: Tensor) -> Tensor:
     """Return each row's argmax as a column. On the CPU only `amax` is vectorized, so that finds its block first."""
     size = logits.shape[1]
-    if not logits.is_cpu or size <= _ARGMAX_BLOCK:
+    block = min(_ARGMAX_BLOCK, size // 32)  # so that its indices stay small beside the logits
+    if not logits.is_cpu or block < 2:
         return logits.argmax(1, keepdim=True)
-    whole = (size - 1) // _ARGMAX_BLOCK * _ARGMAX_BLOCK
-    blocks, rest = logits[:, :whole].unflatten(1, (-1, _ARGMAX_BLOCK)), logits[:, whole:]
-    start = torch.cat([blocks.amax(2), rest.amax(1, keepdim=True)], 1).argmax(1, keepdim=True) * _ARGMAX_BLOCK
-    columns = (start + torch.arange(_ARGMAX_BLOCK, device="cpu")).clamp_(max=size - 1)
+    whole = (size - 1) // block * block
+    blocks, rest = logits[:, :whole].unflatten(1, (-1, block)), logits[:, whole:]
+    start = torch.cat([blocks.amax(2), rest.amax(1, keepdim=True)], 1).argmax(1, keepdim=True) * block
+    columns = (start + torch.arange(block, device="cpu")).clamp_(max=size - 1)
     return start + logits.gather(1, columns).argmax(1, keepdim=True)
 
 

@@ -96,14 +96,16 @@ def test_time_counts_once_and_kernels_count_where_they_were_launched():
         event("user_annotation", "gloo:all_reduce", 60, 80),
         event("cpu_op", "aten::linear", 10, 30),
         event("cpu_op", "aten::mm", 15, 30, **{"External id": 7}),
-        event("cpu_op", "aten::add", 55, 65),
+        event("cpu_op", "autograd::engine::evaluate_function: AddBackward0", 55, 65),
+        event("cpu_op", "AddBackward0", 56, 63),
         event("cuda_runtime", "cudaLaunchKernel", 20, 21, correlation=3),
         event("kernel", "gemm", 45, 70, correlation=3, **{"External id": 7}),
         event("kernel", "ncclDevKernel", 70, 75, correlation=4),
     ]
     times = summarize_trace({"traceEvents": events})
     assert times.host.phases == {"other": 20_000, "forward": 30_000, "backward": 35_000, "waiting": 15_000}
-    assert times.host.operators == {"aten::linear": 5000, "aten::mm": 15_000, "aten::add": 10_000}
+    assert times.host.operators == {"aten::linear": 5000, "aten::mm": 15_000, "AddBackward0": 10_000}
+    assert times.calls["AddBackward0"] == 1
     assert times.device.phases == {"forward": 25_000, "waiting": 5000}
     text = format_table(1, [times])
     assert re.search(r"forward +30\.0 +30\.0% +25\.0\n", text)

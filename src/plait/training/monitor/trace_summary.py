@@ -13,6 +13,8 @@ _ON_THE_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
 # These stay open while the rank computes, so the waits for them have annotations of their own.
 _P2P_SPANS = ("gloo:send", "gloo:recv")
+# autograd puts a second span around each of its nodes, whose time belongs in the node's row.
+_AROUND_NODE = "autograd::engine::evaluate_function: "
 
 
 @dataclass
@@ -61,7 +63,7 @@ def summarize_trace(trace: Mapping[str, Any]) -> TraceSummary:
         times.host.phases[span.name] += span.end - span.start
     busy = list(_innermost(_spans(operators)))
     for span in busy:
-        times.host.operators[span.name] += span.end - span.start
+        times.host.operators[span.name.removeprefix(_AROUND_NODE)] += span.end - span.start
     for span in _overlaps(_overlaps(phases, list(_innermost(collectives))), _gaps(busy)):
         times.host.phases[span.name] -= span.end - span.start
         times.host.phases["waiting"] += span.end - span.start
@@ -81,7 +83,7 @@ def _add_kernels(times: TraceSummary, events: Mapping[str, list[Any]], phases: l
             times.device.phases[phase] += kernel["dur"]
             if (name := names.get(_link(kernel, "External id"))) is None:
                 times.calls[name := kernel["name"]] += 1
-            times.device.operators[name] += kernel["dur"]
+            times.device.operators[name.removeprefix(_AROUND_NODE)] += kernel["dur"]
 
 
 def _link(event: Mapping[str, Any], key: str) -> Any:
@@ -153,8 +155,7 @@ def _operators(ranks: Sequence[TraceSummary], total: float) -> Iterator[str]:
     yield _line("operator", "GPU ms" if on_gpu else "ms", "share", "calls")
     for name in sorted(means, key=lambda name: -means[name])[:_MOST_OPERATORS]:
         calls = _mean([rank.calls for rank in ranks], name)
-        label = name.removeprefix("autograd::engine::evaluate_function: ")
-        yield _line(label, _ms(means[name]), f"{means[name] / total:.1%}", f"{calls:,.0f}")
+        yield _line(name, _ms(means[name]), f"{means[name] / total:.1%}", f"{calls:,.0f}")
 
 
 def _mean(ranks: Sequence[Mapping[str, float]], name: str) -> float:

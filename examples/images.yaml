@@ -7,7 +7,7 @@ model:
 data:
   train: examples/ropes/rows.jsonl
   eval: 0.2
-  image_processor: {do_image_splitting: false}  # one tile for a picture, in place of 17
+  image_processor: {do_image_splitting: false}  # one tile for an image, in place of 17
 train:
   batch_size: 8
   epochs: 2

@@ -99,7 +99,7 @@ def generate(
     images: Annotated[
         list[str] | None,
         typer.Option(
-            "--image", metavar="PATH", help="A picture for each prompt, at its <image> or first; repeat for more."
+            "--image", metavar="PATH", help="An image for each prompt, at its <image> or first; repeat for more."
         ),
     ] = None,
     as_chat: Annotated[bool, typer.Option("--chat", help="Take each prompt as a user's message.")] = False,
@@ -189,7 +189,7 @@ def cache(
         _print_on_rank0(listing(as_json) if as_json or not clears else cleared)
 
 
-@app.command(short_help="Prove that a layout gives the numbers of one process.")
+@app.command(short_help="Verify that a layout gives the numbers of one process.")
 def check(
     arguments: Arguments = None,
     keep_replacements: Annotated[
@@ -200,7 +200,7 @@ def check(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Prove on a tiny version of the model that the layout, plan and LoRA give the numbers of one process.
+    """Verify on a tiny version of the model that the layout, plan and LoRA give the numbers of one process.
 
     For example: plait check model.name=distilbert/distilgpt2 layout.data=2 layout.tensor=2 layout.pipeline=2
 

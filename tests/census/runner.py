@@ -17,6 +17,7 @@ from tests.census.configs import GROUPS, default_config, is_mixture
 from tests.support import pool
 
 HANG_TIMEOUT = 120
+MAX_IDLE_BYTES = 1.5 * 2**30
 LOGS = Path(__file__).parents[2] / "build" / "census"
 
 
@@ -36,6 +37,8 @@ def row_of(model_type, columns):
             reason, details = crash.args[0].first_difference, traceback.format_exc()
         except Exception as error:
             reason, details = f"{type(error).__name__}: {first_line(error)}", traceback.format_exc()
+        finally:
+            pool.shut_down_if_above(MAX_IDLE_BYTES)
     if len(columns) == 1:
         LOGS.mkdir(parents=True, exist_ok=True)
         (LOGS / f"{model_type} {columns[0]}.log").write_text(details)

@@ -72,6 +72,12 @@ def shut_down(ranks=range(MAX_RANKS)):
         worker.connection.close()
 
 
+def shut_down_if_above(resident_bytes):
+    """A rank's allocator keeps its pages, so it stays as large as its largest call has made it."""
+    ranks = {rank: psutil.Process(own.process.pid) for rank, own in _workers.items() if own.process.is_alive()}
+    shut_down([rank for rank, process in ranks.items() if process.memory_info().rss > resident_bytes])
+
+
 @dataclass(frozen=True)
 class _Call:
     payload: bytes

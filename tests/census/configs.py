@@ -92,6 +92,7 @@ SHORTENED = {
     "gemma3n": _text(**_GEMMA3N),
     "gemma3n_text": _GEMMA3N,
     "gpt_neox_japanese": {"num_hidden_layers": 3},
+    "kolibri1_1": {"num_hidden_layers": 20},
     "zamba": {"num_hidden_layers": 14},
 }
 """Fewer layers of the same kinds, for types whose tiny model would keep dozens."""

@@ -18,7 +18,7 @@ from plait.tools.planner.api import open_forecaster, run_planner, search_layouts
 from plait.tools.planner.forecast import Forecast, Forecaster
 from plait.tools.planner.race import Race, pick_distinct
 from plait.tools.planner.request import PlanRequest
-from plait.tools.planner.search import mesh_key
+from plait.tools.planner.search import best_by_mesh
 from plait.training.recipes import read_recipe
 
 TRIES, FINALISTS, GOAL = 3, 2, 0.05
@@ -26,7 +26,7 @@ TRIES, FINALISTS, GOAL = 3, 2, 0.05
 
 def all_that_fit(found: list[Forecast], forecaster: Forecaster) -> list[Layout]:
     layouts = pick_distinct(found, len(found))
-    for best in {mesh_key(each.layout): each for each in reversed(found)}.values():
+    for best in best_by_mesh(found).values():
         tokens = best.layout.micro_batch_tokens or 0
         for other in (replace(best.layout, micro_batch_tokens=size) for size in (tokens // 2, tokens * 2)):
             if forecaster(other).micro.number != best.micro.number and forecaster.fits(other):

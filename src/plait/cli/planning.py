@@ -11,7 +11,7 @@ from plait.tools.planner.api import PlanResult
 from plait.tools.planner.forecast import Forecast, RemedyForecast
 from plait.tools.planner.longest_row import LongestRow
 from plait.tools.planner.race import Trial
-from plait.tools.planner.search import NothingFits, mesh_key
+from plait.tools.planner.search import NothingFits, best_by_mesh, mesh_key
 
 _SHOWN = 5
 _STAGES_SHOWN = 8
@@ -160,7 +160,7 @@ def _explain(forecast: Forecast, best: Forecast | None) -> str:
 
 def _pick_varied(forecasts: list[Forecast]) -> list[Forecast]:
     """Picks the best layout of each mesh shape. Where those are few, it adds their variants that take less memory."""
-    leaders = {mesh_key(each.layout): each for each in reversed(forecasts)}
+    leaders = best_by_mesh(forecasts)
     leaner = [each for each in forecasts if each.memory.peak < leaders[mesh_key(each.layout)].memory.peak]
     shown = [*sorted(leaders.values(), key=forecasts.index), *leaner][:_SHOWN]
     return [each for each in forecasts if each in shown]

@@ -22,7 +22,7 @@ from plait.errors import Refusal
 from plait.models.files import find_weight_files
 from plait.models.hub import Unreachable
 from plait.tools.planner.forecast import Forecast, Forecaster
-from plait.tools.planner.search import mesh_key
+from plait.tools.planner.search import best_by_mesh, mesh_key
 from plait.tools.planner.trial import StepTimes, run_trial
 
 log = logging.getLogger("plait")
@@ -36,7 +36,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|not enough memory|AL
 def pick_distinct(forecasts: Sequence[Forecast], count: int) -> list[Layout]:
     """Take the best layout of each mesh, and then those of the same meshes that do other work."""
     distinct = list({_work_key(each): each for each in reversed(forecasts)}.values())
-    leaders = {mesh_key(each.layout): each for each in reversed(forecasts)}.values()
+    leaders = best_by_mesh(forecasts).values()
     distinct.sort(key=lambda each: (each not in leaders, forecasts.index(each)))
     return [each.layout for each in distinct[:count]]
 

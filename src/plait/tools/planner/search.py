@@ -31,6 +31,11 @@ def mesh_key(layout: Layout) -> tuple[Any, ...]:
     return layout.data, layout.context, layout.expert, tensor, layout.pipeline
 
 
+def best_by_mesh(forecasts: Sequence[Forecast]) -> dict[tuple[Any, ...], Forecast]:
+    """Given the fastest first, return the best of each `mesh_key`."""
+    return {mesh_key(each.layout): each for each in reversed(forecasts)}
+
+
 @dataclass(frozen=True)
 class LayoutSearch:
     """The search is best-first, on a lower bound of each mesh's step time."""
